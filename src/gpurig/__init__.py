@@ -1,0 +1,1 @@
+"""Get PyTorch, TensorFlow and JAX really working on a GPU."""

@@ -1,0 +1,24 @@
+"""Read the catalog's files."""
+
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from gpurig.model.rows import IndexProject
+
+DATA = Path(__file__).parent / "data"
+T = TypeVar("T")
+
+
+def curated(name: str, shape: type[T]) -> T:
+    """A TOML table whose rows each carry a `source`. Callers cache it."""
+    return msgspec.convert(tomllib.loads((DATA / f"{name}.toml").read_text(encoding="utf-8")), shape)
+
+
+@cache
+def measured(project: str) -> IndexProject:
+    """A project's files on PyPI, as tools/regenerate_catalog.py recorded them."""
+    return msgspec.json.decode((DATA / "pypi" / f"{project}.json").read_bytes(), type=IndexProject)

@@ -1,0 +1,83 @@
+"""The entry point: finds the command, and turns every failure into a message and an exit code."""
+
+import importlib
+import os
+import signal
+import sys
+
+import click
+
+from gpurig.cli import output
+from gpurig.model.errors import GpurigError, InputError
+
+# Each is the module gpurig.cli.commands.NAME, whose `command` is imported only when it is asked for.
+COMMANDS = ("install", "plan", "probe", "verify", "check", "explain", "run", "history", "resume", "undo")
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            from gpurig.model.wording import did_you_mean
+
+            raise InputError(
+                f"There is no command {cmd_name!r}.", did_you_mean(cmd_name, COMMANDS) or "See `gpurig --help`."
+            )
+        command: click.Command = importlib.import_module(f"gpurig.cli.commands.{cmd_name}").command
+        return command
+
+
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="gpurig")
+def gpurig() -> None:
+    """Get PyTorch, TensorFlow and JAX really working on this machine's GPU.
+
+    \b
+    Examples:
+      gpurig install torch torchvision
+      gpurig plan tensorflow --machine node.json
+    """
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(invoke(sys.argv[1:]))
+
+
+def invoke(args: list[str]) -> int:
+    """Run one command line. A command returns its exit code, or None for 0."""
+    own_args = args[: args.index("--")] if "--" in args else args
+    try:
+        code: int | None = gpurig.main(args, prog_name="gpurig", standalone_mode=False)
+        sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return InputError.exit_code
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (Exception, KeyboardInterrupt) as error:
+        failure = _as_failure(error)
+        output.failure(failure, as_json="--json" in own_args)
+        return failure.exit_code
+    return code or 0
+
+
+def _as_failure(error: BaseException) -> GpurigError:
+    if isinstance(error, GpurigError):
+        return error
+    if isinstance(error, click.ClickException):
+        context = getattr(error, "ctx", None)
+        return InputError(error.format_message(), f"See `{context.command_path if context else 'gpurig'} --help`.")
+    if isinstance(error, KeyboardInterrupt | click.Abort):
+        interrupted = GpurigError("Interrupted.", "`gpurig history` shows what was done.", cause="interrupted")
+        interrupted.exit_code = 130
+        return interrupted
+    if os.environ.get("GPURIG_DEBUG"):
+        raise error
+    return GpurigError(
+        f"gpurig hit a bug of its own: {type(error).__name__}: {error}",
+        "Please report it, with the traceback that GPURIG_DEBUG=1 prints.",
+    )

@@ -1,0 +1,1 @@
+"""Read files and run commands, on this machine or under a root."""

@@ -1,0 +1,72 @@
+"""Run a child process that may hang, crash or be missing."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+NOT_FOUND = 127
+
+
+class Result(Struct, frozen=True):
+    code: int  # negative: killed by that signal
+    stdout: str = ""
+    stderr: str = ""
+    timed_out: bool = False
+
+    @property
+    def ok(self) -> bool:
+        return self.code == 0
+
+    def tail(self, lines: int = 12) -> tuple[str, ...]:
+        """The end of what it said, as evidence."""
+        said = (self.stderr.strip() or self.stdout.strip()).splitlines()
+        return tuple(line[:400] for line in said if line.strip())[-lines:]
+
+
+def run(
+    argv: Sequence[str | Path],
+    *,
+    timeout: float | None,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    stdin: str = "",
+    show_stderr: bool = False,
+) -> Result:
+    """Never raises for the child's sake. `env` replaces the environment; no shell is involved."""
+    try:
+        child = subprocess.Popen(
+            [str(word) for word in argv],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if show_stderr else subprocess.PIPE,
+            env=env,
+            cwd=cwd,
+            encoding="utf-8",
+            errors="replace",
+            process_group=0,
+        )
+    except OSError as error:
+        return Result(NOT_FOUND, stderr=f"{argv[0]}: {error.strerror}")
+    try:
+        stdout, stderr = child.communicate(stdin, timeout)
+    except subprocess.TimeoutExpired:
+        return Result(-signal.SIGKILL, *_kill(child), timed_out=True)
+    except BaseException:
+        _kill(child)
+        raise
+    return Result(child.returncode, stdout, stderr or "")
+
+
+def _kill(child: "subprocess.Popen[str]") -> tuple[str, str]:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(child.pid, signal.SIGKILL)
+    # A process stuck inside a GPU driver outlives SIGKILL, so this wait is bounded too.
+    with suppress(subprocess.TimeoutExpired, ValueError):
+        stdout, stderr = child.communicate(timeout=3)
+        return stdout, stderr or ""
+    return "", ""

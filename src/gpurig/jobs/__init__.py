@@ -1,0 +1,1 @@
+"""One module per job: the I/O around the pure core, shared by the commands and the library."""

@@ -1,0 +1,1 @@
+"""Frozen types and pure helpers. No I/O."""

@@ -1,0 +1,109 @@
+"""What a machine has: the output of `probe` and the input of every decision.
+
+None means unknown. Where a thing can also be known to be absent (a bound driver, an installed toolkit),
+UNSET means unknown and None means absent, as a missing key and a null do in the machine file.
+"""
+
+from typing import Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+Module = Literal["open", "proprietary"]
+
+
+class Os(Struct, frozen=True, kw_only=True):
+    id: str | None = None
+    version: str | None = None
+    like: tuple[str, ...] = ()
+    codename: str | None = None  # the base distribution's
+    kernel: str | None = None
+    glibc: str | None = None
+    libc: Literal["glibc", "musl"] | None = None
+    glibcxx: str | None = None  # libstdc++'s highest symbol versions
+    cxxabi: str | None = None
+
+
+class Cpu(Struct, frozen=True, kw_only=True):
+    arch: str | None = None
+    flags: tuple[str, ...] | None = None  # as /proc/cpuinfo spells them
+    name: str | None = None
+    cores: int | None = None
+
+
+class Gpu(Struct, frozen=True, kw_only=True):
+    pci_id: str | None = None
+    driver: str | UnsetType | None = UNSET
+    vendor: str | None = None  # "nvidia", "amd", "intel" or "other"
+    name: str | None = None
+    arch: str | None = None  # "sm_86", "gfx1101": the hardware's, whatever an override reports
+    integrated: bool | None = None
+    pci_address: str | None = None
+    uuid: str | None = None  # "GPU-…", as the visibility variables take it
+    memory_bytes: int | None = None
+    features: tuple[str, ...] = ()  # AMD target features, such as "xnack-"
+    kfd: bool | None = None  # whether AMD's compute driver has a node for it
+
+    @property
+    def label(self) -> str:
+        name = self.name or f"{(self.vendor or 'unknown').upper()} GPU {self.pci_id or ''}".strip()
+        return f"{name} ({self.arch})" if self.arch else name
+
+
+class NvidiaDriver(Struct, frozen=True, kw_only=True):
+    version: str | None = None
+    module: Module | None = None
+
+
+class Cuda(Struct, frozen=True, kw_only=True):
+    """The system's CUDA libraries."""
+
+    version: str | None = None
+    path: str | None = None
+    cudnn: str | None = None
+    nccl: str | None = None
+
+
+class Rocm(Struct, frozen=True, kw_only=True):
+    """The system's ROCm: the default one, and any others beside it."""
+
+    version: str | None = None
+    path: str | None = None
+    others: tuple[str, ...] = ()
+
+
+class Python(Struct, frozen=True):
+    version: str  # "3.12", or "3.12.1" where the patch level is known
+    path: str | None = None
+
+
+class Machine(Struct, frozen=True, kw_only=True):
+    schema: int = 1
+    os: Os = Os()
+    cpu: Cpu = Cpu()
+    gpus: tuple[Gpu, ...] | None = None  # in the runtime's order
+    nvidia: NvidiaDriver | UnsetType | None = UNSET
+    cuda: Cuda | UnsetType | None = UNSET
+    rocm: Rocm | UnsetType | None = UNSET
+    gpu_access: bool | None = None
+    gpu_groups: tuple[str, ...] = ()  # the groups that own the device nodes
+    secure_boot: bool | None = None
+    wsl: bool | None = None
+    container: bool | None = None
+    memory_bytes: int | None = None
+    disk_free_bytes: int | None = None
+    pythons: tuple[Python, ...] | None = None
+
+    @property
+    def nvidia_version(self) -> str | None:
+        return self.nvidia.version if isinstance(self.nvidia, NvidiaDriver) else None
+
+    @property
+    def rocm_versions(self) -> tuple[str, ...]:
+        if not isinstance(self.rocm, Rocm):
+            return ()
+        return tuple(version for version in (self.rocm.version, *self.rocm.others) if version)
+
+    @property
+    def owns_kernel(self) -> bool:
+        """False where the kernel driver belongs to a host: under WSL2 and in containers."""
+        return not (self.wsl or self.container)

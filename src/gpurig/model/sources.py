@@ -1,0 +1,51 @@
+"""Where packages come from, as the user has set it up."""
+
+import re
+
+from msgspec import Struct
+
+# The addresses that each mirror setting replaces. PyPI's and conda-forge's are left to uv and rattler.
+UPSTREAM: dict[str, tuple[str, ...]] = {
+    "pypi": (),
+    "conda-forge": (),
+    "pytorch": ("https://download.pytorch.org/whl",),
+    "amd": (
+        "https://repo.radeon.com",
+        "https://repo.amd.com",
+        "https://stable.repo.amd.com",
+        "https://rocm.frameworks.amd.com",
+    ),
+    "nvidia": ("https://developer.download.nvidia.com",),
+    "github": ("https://github.com",),
+}
+
+_USERINFO = re.compile(r"(?<=://)[^/\s]*@")
+_TOKEN = re.compile(r"(?i)(/t/|[?&](?:token|access_token|key|sig|signature|password)=)[^/&\s]+")
+
+
+class Sources(Struct, frozen=True, kw_only=True):
+    """May hold credentials, so it is never stored, and is shown only through `redact`."""
+
+    mirrors: dict[str, str] = {}
+    index: str | None = None  # None: PyPI
+    extra_indexes: tuple[str, ...] = ()
+    find_links: tuple[str, ...] = ()
+    no_index: bool = False
+    best_match: bool = False  # pip's rule: the best version on any index, not the first index that has the name
+    insecure_hosts: tuple[str, ...] = ()
+    certificates: str | None = None  # a CA bundle
+    proxy: str | None = None  # pip's own setting; the proxy variables are read where they are used
+    offline: bool = False
+
+    def mirrored(self, url: str) -> str:
+        """A vendor's address, moved to the user's mirror of it."""
+        for source, mirror in self.mirrors.items():
+            for upstream in UPSTREAM[source]:
+                if url == upstream or url.startswith(upstream + "/"):
+                    return mirror.rstrip("/") + url.removeprefix(upstream)
+        return url
+
+
+def redact(text: str) -> str:
+    """The text without the passwords and tokens of its URLs."""
+    return _TOKEN.sub(r"\1****", _USERINFO.sub("", text))

@@ -1,0 +1,1 @@
+"""Mirrors, indexes and HTTP."""
