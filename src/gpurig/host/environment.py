@@ -1,0 +1,154 @@
+"""Find a Python environment and read what it holds, without running anything in it."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from gpurig.model.environment import Record, Target, canonical
+from gpurig.model.errors import InputError
+
+RECORD = Path(".gpurig/environment.json")
+
+
+class Distribution(Struct, frozen=True):
+    name: str  # canonical
+    version: str
+    info: Path  # its .dist-info or .egg-info
+
+    def files(self) -> list[Path]:
+        """Everything that its RECORD lists."""
+        import csv
+
+        try:
+            with (self.info / "RECORD").open(newline="", encoding="utf-8", errors="surrogateescape") as file:
+                return [Path(os.path.normpath(self.info.parent / row[0])) for row in csv.reader(file) if row]
+        except FileNotFoundError:
+            return []
+
+    def requirements(self) -> list[str]:
+        """Its Requires-Dist lines."""
+        try:
+            headers = (self.info / "METADATA").read_text(encoding="utf-8", errors="replace").partition("\n\n")[0]
+        except OSError:
+            return []
+        return re.findall(r"(?m)^Requires-Dist:\s*(.+?)\s*$", headers)
+
+
+class Environment(Struct, frozen=True):
+    path: Path
+
+    @property
+    def kind(self) -> Literal["venv", "conda"] | None:
+        if os.path.exists(self.path / "pyvenv.cfg"):  # noqa: PTH110 - Path.exists raises in a closed folder
+            return "venv"
+        return "conda" if os.path.isdir(self.path / "conda-meta") else None  # noqa: PTH112
+
+    @property
+    def python(self) -> Path:
+        return self.path / "bin" / "python"
+
+    @property
+    def python_version(self) -> str | None:
+        """With the patch level, where the environment's files say it."""
+        if self.kind == "venv":
+            text = (self.path / "pyvenv.cfg").read_text(errors="replace")
+            if found := re.search(r"(?m)^version(?:_info)?\s*=\s*(\d+\.\d+(?:\.\d+)?)", text):
+                return found[1]
+        for record in self.path.glob("conda-meta/python-[0-9]*.json"):
+            return record.name.split("-")[1]
+        folders = [folder for folder in self.path.glob("lib/python3.*") if not folder.is_symlink()]
+        return folders[0].name.removeprefix("python") if len(folders) == 1 else None
+
+    @property
+    def site_packages(self) -> Path:
+        minor = ".".join((self.python_version or "3").split(".")[:2])
+        free_threaded = self.path / "lib" / f"python{minor}t"
+        return (free_threaded if free_threaded.is_dir() else self.path / "lib" / f"python{minor}") / "site-packages"
+
+    def distributions(self) -> list[Distribution]:
+        """A name occurs twice where an install was laid over another."""
+        return list(distributions_in(self.site_packages))
+
+    def record(self) -> Record | None:
+        file = self.path / RECORD
+        try:
+            record = msgspec.json.decode(file.read_bytes(), type=Record)
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return None
+        except msgspec.DecodeError as error:
+            raise InputError(f"{file} is damaged: {error}.", "Delete it and run `gpurig install` again.") from None
+        if record.schema > 1:
+            raise InputError(f"{file} was written by a newer gpurig.", "Upgrade gpurig.")
+        return record
+
+    def activated(self) -> dict[str, str]:
+        """The variables of a process that runs in this environment. The caller's own settings win."""
+        record = self.record()
+        variables = {**(record.variables if record else {}), **os.environ}
+        variables.pop("PYTHONHOME", None)
+        variables["PATH"] = os.pathsep.join([str(self.path / "bin"), os.environ.get("PATH", os.defpath)])
+        variables["CONDA_PREFIX" if self.kind == "conda" else "VIRTUAL_ENV"] = str(self.path)
+        return variables
+
+    def require(self) -> "Environment":
+        if self.kind is None:
+            raise InputError(
+                f"There is no environment at {self.path}.",
+                "Name one with --env, or make one with `gpurig install torch`.",
+            )
+        return self
+
+    def target(self) -> Target:
+        if self.kind is None:
+            return Target(path=str(self.path))
+        installed = {found.name: found.version for found in self.distributions()}
+        return Target(
+            path=str(self.path), kind=self.kind, python=self.python_version, installed=installed, record=self.record()
+        )
+
+
+def distributions_in(site_packages: Path) -> Iterator[Distribution]:
+    for info in sorted(site_packages.glob("*.*-info")):
+        if found := re.fullmatch(r"(.+?)-(\d[^-]*)(?:-py[\d.]+)?\.(?:dist|egg)-info", info.name):
+            yield Distribution(canonical(found[1]), found[2], info)
+
+
+def find_environment(name: str | Path | None = None) -> Environment:
+    """By path or conda name. The default is the active one, but never conda's base, else .venv."""
+    if name is None:
+        return _active() or Environment(Path(".venv").absolute())
+    if not str(name).strip():
+        raise InputError("--env is empty.", "Give a folder, or a conda environment's name.")
+    path = Path(os.path.normpath(Path(name).expanduser().absolute()))
+    if isinstance(name, str) and os.sep not in name and Environment(path).kind is None:
+        named = (Environment(prefix) for prefix in _conda_prefixes(name))
+        return next((found for found in named if found.kind), Environment(path))
+    return Environment(path)
+
+
+def _active() -> Environment | None:
+    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
+        active = Environment(Path(os.environ.get(variable) or "/nonexistent"))
+        is_base = active.kind == "conda" and (active.path / "condabin").exists()
+        if active.kind and not is_base:
+            return active
+    return None
+
+
+def _conda_prefixes(name: str) -> Iterator[Path]:
+    home = Path.home()
+    for variable in ("CONDA_ENVS_PATH", "CONDA_ENVS_DIRS"):
+        yield from (Path(folder, name) for folder in os.environ.get(variable, "").split(os.pathsep) if folder)
+    registry = home / ".conda" / "environments.txt"
+    if registry.is_file():
+        yield from (Path(line) for line in registry.read_text(errors="replace").splitlines() if Path(line).name == name)
+    roots = [Path(root) for variable in ("MAMBA_ROOT_PREFIX", "CONDA_ROOT") if (root := os.environ.get(variable))]
+    if conda := os.environ.get("CONDA_EXE"):
+        roots.append(Path(conda).parent.parent)
+    usual = (".conda", "miniforge3", "miniconda3", "anaconda3", "mambaforge", "micromamba", ".local/share/mamba")
+    yield from (root / "envs" / name for root in (*roots, *(home / folder for folder in usual)))

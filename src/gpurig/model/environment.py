@@ -1,0 +1,44 @@
+"""What gpurig knows about a Python environment."""
+
+import re
+from typing import Literal
+
+from msgspec import Struct
+
+from gpurig.model.needs import Device
+
+
+def canonical(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+class Package(Struct, frozen=True):
+    """A framework or companion, in one build."""
+
+    name: str
+    version: str
+    variant: str  # "cpu", "cu126", "rocm6.3"
+    index: str  # "pypi", "pytorch", "amd", "conda-forge" or "local"
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    """What gpurig put into an environment. It is stored there, as .gpurig/environment.json."""
+
+    schema: int = 1
+    device: Device
+    packages: tuple[Package, ...] = ()
+    constraints: tuple[str, ...] = ()
+    variables: dict[str, str] = {}
+    # Globs under the environment for the CUDA or ROCm libraries and programs that TensorFlow cannot find alone.
+    library_folders: tuple[str, ...] = ()
+    preload: tuple[str, ...] = ()
+
+
+class Target(Struct, frozen=True, kw_only=True):
+    """The environment that a plan is for."""
+
+    path: str
+    kind: Literal["venv", "conda"] | None = None  # None: it does not exist yet
+    python: str | None = None
+    installed: dict[str, str] = {}  # canonical name: version
+    record: Record | None = None

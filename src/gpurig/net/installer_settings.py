@@ -1,0 +1,122 @@
+"""Read the index settings of pip and uv from the places where each looks for them."""
+
+import os
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gpurig.host.text import read_user_file
+from gpurig.model.errors import InputError
+from gpurig.model.sources import Sources
+
+_TRUE = ("1", "true", "yes", "on")
+
+
+def pip_sources(environment: Path | None = None) -> Sources:
+    settings = _pip_files(environment)
+    for variable, value in os.environ.items():
+        if variable.startswith("PIP_") and value:
+            settings[variable[4:].lower().replace("_", "-")] = value
+    return Sources(
+        index=settings.get("index-url") or settings.get("pypi-url"),
+        extra_indexes=_present(settings.get("extra-index-url", "").split()),
+        find_links=_present(settings.get("find-links", "").split()),
+        no_index=settings.get("no-index", "").lower() in _TRUE,
+        insecure_hosts=tuple(settings.get("trusted-host", "").split()),
+        certificates=settings.get("cert"),
+        proxy=settings.get("proxy"),
+    )
+
+
+def _present(locations: list[str]) -> tuple[str, ...]:
+    """pip passes over a local location that is missing, where uv would stop."""
+    expanded = [location if "://" in location else str(Path(location).expanduser().absolute()) for location in locations]
+    return tuple(location for location in expanded if not location.startswith("/") or Path(location).exists())
+
+
+def _config_homes() -> tuple[list[Path], Path]:
+    system = [Path(folder) for folder in (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)]
+    return system, Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+
+
+def _pip_files(environment: Path | None) -> dict[str, str]:
+    chosen = os.environ.get("PIP_CONFIG_FILE")
+    if chosen == os.devnull:
+        return {}
+    system, user = _config_homes()
+    files = [*(folder / "pip/pip.conf" for folder in system), Path("/etc/pip.conf")]
+    if not (chosen and Path(chosen).exists()):
+        files += [Path.home() / ".pip/pip.conf", user / "pip/pip.conf"]
+    files += [environment / "pip.conf"] if environment else []
+    files += [Path(chosen)] if chosen else []
+    sections: dict[str, dict[str, str]] = {"global": {}, "install": {}}
+    for file in files:
+        if os.access(file, os.R_OK):
+            for section, key, value in _ini(file):
+                sections.get(section, {})[key.replace("_", "-").lstrip("-")] = value
+    return sections["global"] | sections["install"]
+
+
+def _ini(file: Path) -> Iterator[tuple[str, str, str]]:
+    import configparser
+
+    parser = configparser.RawConfigParser(strict=False)
+    try:
+        parser.read_string(read_user_file(file, "pip configuration"), str(file))
+    except configparser.Error as error:
+        raise InputError(f"pip's configuration cannot be read: {error}", f"Correct {file}.") from None
+    return ((section, key, value) for section in parser.sections() for key, value in parser.items(section))
+
+
+def uv_sources() -> Sources:
+    """What uv would use, for the requests that gpurig makes itself. uv reads all of it again on its own."""
+    variable = os.environ.get
+    default = variable("UV_DEFAULT_INDEX") or variable("UV_INDEX_URL")
+    extra = f"{variable('UV_INDEX', '')} {variable('UV_EXTRA_INDEX_URL', '')}".split()
+    links = [link for link in variable("UV_FIND_LINKS", "").split(",") if link]
+    merged: dict[str, Any] = {}
+    for table in _uv_tables():
+        merged = table | merged
+        named = [index for index in table.get("index", []) if "url" in index and not index.get("explicit")]
+        default = default or next((index["url"] for index in named if index.get("default")), table.get("index-url"))
+        extra += [index["url"] for index in named if not index.get("default")] + table.get("extra-index-url", [])
+        links += table.get("find-links", [])
+    return Sources(
+        index=_without_name(default) if default else None,
+        extra_indexes=tuple(map(_without_name, extra)),
+        find_links=tuple(links),
+        no_index=bool(merged.get("no-index")),
+        best_match=(variable("UV_INDEX_STRATEGY") or merged.get("index-strategy")) == "unsafe-best-match",
+        offline=variable("UV_OFFLINE", "").lower() in _TRUE or bool(merged.get("offline")),
+    )
+
+
+def _without_name(index: str) -> str:
+    name, equals, url = index.partition("=")
+    return url if equals and "/" not in name else index
+
+
+def _uv_tables() -> Iterator[dict[str, Any]]:
+    """The most specific first."""
+    if chosen := os.environ.get("UV_CONFIG_FILE"):
+        yield _uv_table(Path(chosen)) or {}
+    elif os.environ.get("UV_NO_CONFIG", "").lower() not in _TRUE:
+        system, user = _config_homes()
+        here = Path.cwd()
+        project = (folder / name for folder in (here, *here.parents) for name in ("uv.toml", "pyproject.toml"))
+        for files in (project, [user / "uv/uv.toml"], [folder / "uv/uv.toml" for folder in (*system, Path("/etc"))]):
+            yield next((table for file in files if (table := _uv_table(file)) is not None), {})
+
+
+def _uv_table(file: Path) -> dict[str, Any] | None:
+    if not os.access(file, os.R_OK):
+        return None
+    try:
+        document = tomllib.loads(read_user_file(file, "uv configuration"))
+    except tomllib.TOMLDecodeError as error:
+        if file.name == "pyproject.toml":
+            return None  # uv passes over it too
+        raise InputError(f"{file} is not valid TOML: {error}.", "Correct it; uv cannot read it either.") from None
+    table: dict[str, Any] | None = document.get("tool", {}).get("uv") if file.name == "pyproject.toml" else document
+    return None if table is None else table | table.get("pip", {})
