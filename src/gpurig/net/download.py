@@ -1,0 +1,139 @@
+"""Download one file: resume after a cut, in this run or a later one, and check its hash."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO
+
+from gpurig.model.errors import BusyError, NetworkError, StepError
+from gpurig.model.sources import Sources, redact
+from gpurig.net.http import FetchError, Response, get, local_path, retrying
+
+Progress = Callable[[int, int | None], None]  # bytes so far, and the total where it is known
+
+
+def download(
+    url: str, dest: Path, sources: Sources, *, sha256: str | None = None, progress: Progress | None = None
+) -> Path:
+    """Fetch `url` to `dest`, which appears only when complete. Until then the bytes lie in `dest`.part."""
+    part = dest.with_name(dest.name + ".part")
+    try:
+        if sha256 and dest.is_file() and file_sha256(dest) == sha256.lower():
+            return dest
+        dest.parent.mkdir(parents=True, exist_ok=True)
+        with open(os.open(part, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644), "r+b") as file:
+            _lock(file, dest)
+            _Transfer(url, file, part, sources, sha256, progress).run()
+            part.replace(dest)
+    except OSError as error:
+        raise StepError(
+            f"Cannot write {dest}: {error.strerror}.",
+            "Free some space or choose a writable folder, then run the command again.",
+            cause="disk-full" if error.errno in (28, 122) else None,
+        ) from None
+    return dest
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _lock(file: BinaryIO, dest: Path) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise BusyError(f"Another run is downloading {dest.name}.", "Wait for it to end.") from None
+    except OSError:
+        pass  # a network file system without locks
+
+
+class _Transfer:
+    def __init__(
+        self, url: str, file: BinaryIO, part: Path, sources: Sources, sha256: str | None, progress: Progress | None
+    ) -> None:
+        self.url, self.file, self.part, self.sources, self.progress = url, file, part, sources, progress
+        self.sha256 = sha256.lower() if sha256 else None
+        # The server's ETag or date. With no hash, only it shows that a part still belongs to the same file.
+        self.validator = part.with_name(part.name + ".validator")
+        self.resumed = False
+
+    def run(self) -> None:
+        self._fetch()
+        if self.resumed and not self._intact():
+            self.file.truncate(0)  # the old part may be what is wrong
+            self._fetch()
+        self.validator.unlink(missing_ok=True)
+        if not self._intact():
+            found = file_sha256(self.part)
+            self.part.unlink()
+            raise NetworkError(
+                f"{redact(self.url)} does not have the expected hash.",
+                "The file was deleted. Try again, or use another mirror.",
+                evidence=(f"expected sha256 {self.sha256}", f"received sha256 {found}"),
+            )
+
+    def _intact(self) -> bool:
+        self.file.flush()
+        return self.sha256 is None or file_sha256(self.part) == self.sha256
+
+    def _fetch(self) -> None:
+        if path := local_path(self.url):
+            self._copy(path)
+            return
+        while True:
+            before = self._held()
+            try:
+                return retrying(self._attempt)
+            except FetchError as error:
+                # A bad line earns more tries for as long as the file keeps growing.
+                if not error.passing or self._held() <= before:
+                    raise
+
+    def _copy(self, path: Path) -> None:
+        try:
+            source = path.open("rb")
+        except OSError as error:
+            raise NetworkError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
+        with source:
+            self.file.truncate(0)
+            shutil.copyfileobj(source, self.file)
+
+    def _held(self) -> int:
+        return self.file.seek(0, os.SEEK_END)
+
+    def _attempt(self) -> None:
+        validator = self.validator.read_text("ascii", "ignore") if self.validator.exists() else ""
+        start = self._held() if self.sha256 or validator else 0
+        headers = {"Range": f"bytes={start}-"} if start else {}
+        if start and not self.sha256:
+            headers["If-Range"] = validator
+        try:
+            with get(self.url, self.sources, headers) as response:
+                self._receive(response, start)
+        except FetchError as error:
+            if error.status != 416 or not start:
+                raise
+            if not (self.sha256 and self._intact()):
+                self.file.truncate(0)
+                self._attempt()
+
+    def _receive(self, response: Response, asked: int) -> None:
+        start, total = response.content_range or (0, response.length)
+        if response.status == 206 and (start != asked or not response.content_range):
+            self.file.truncate(0)
+            raise FetchError(self.url, "the server sent the wrong part of the file", passing=True)
+        self.resumed |= start > 0
+        self.file.truncate(self.file.seek(start))
+        tag = response.headers.get("ETag", "")
+        strong = tag if tag.startswith('"') else response.headers.get("Last-Modified", "")
+        self.validator.write_text(strong, "ascii", "ignore")
+        for chunk in response.chunks():
+            self.file.write(chunk)
+            if self.progress:
+                self.progress(self.file.tell(), total)
+        if total is not None and self.file.tell() < total:
+            raise FetchError(self.url, "the connection was cut", passing=True)

@@ -1,0 +1,162 @@
+"""List the files on a package index (PEP 503 and 691) or in a flat folder."""
+
+import importlib.util
+import re
+from html.parser import HTMLParser
+from pathlib import Path
+from urllib.parse import unquote, urljoin, urlsplit
+
+import msgspec
+from msgspec import Struct
+from packaging.utils import canonicalize_name
+
+from gpurig.model.errors import InputError
+from gpurig.model.sources import Sources
+from gpurig.net.credentials import with_credentials_of
+from gpurig.net.http import FetchError, get, local_path, retrying
+
+_ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
+_LARGEST_PAGE = 128 << 20
+_PACKAGES = (".whl", ".tar.gz", ".zip", ".conda", ".tar.bz2")
+
+
+class Link(Struct, frozen=True, kw_only=True):
+    """`url` may hold credentials."""
+
+    filename: str
+    url: str
+    sha256: str | None = None
+    size: int | None = None
+    uploaded: str | None = None  # ISO date
+    requires_python: str | None = None
+    yanked: bool = False
+
+
+class _JsonFile(Struct, rename="kebab"):
+    filename: str
+    url: str
+    hashes: dict[str, str] = {}
+    size: int | None = None
+    upload_time: str | None = None
+    requires_python: str | None = None
+    yanked: bool | str | None = False
+
+
+class _JsonPage(Struct):
+    files: list[_JsonFile]
+
+
+class _Anchors(HTMLParser):
+    def __init__(self, page: str) -> None:
+        super().__init__()
+        self.base = page
+        self.found: list[dict[str, str | None]] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if tag == "base":
+            self.base = urljoin(self.base, dict(attrs).get("href") or "")
+        elif tag == "a":
+            self.found.append(dict(attrs))
+
+
+def default_index() -> str:
+    """PyPI, as pypi-simple names it. Importing that package costs half a second, so its source is tried first."""
+    spec = importlib.util.find_spec("pypi_simple")
+    source = Path(spec.origin).read_text(encoding="utf-8") if spec and spec.origin else ""
+    if found := re.search(r'^PYPI_SIMPLE_ENDPOINT\b.*= "(https://.+)"$', source, re.MULTILINE):
+        return found[1]
+    from pypi_simple import PYPI_SIMPLE_ENDPOINT
+
+    return PYPI_SIMPLE_ENDPOINT
+
+
+def project_files(index_url: str | None, name: str, sources: Sources) -> list[Link]:
+    """A project's files, yanked ones included; none if the index lacks it. None is PyPI, or its mirror."""
+    index = index_url or sources.mirrors.get("pypi") or default_index()
+    project = canonicalize_name(name)
+    if folder := local_path(index):
+        page = folder / project / "index.html"
+        return flat_files(str(page if page.is_file() else page.parent), sources) if page.parent.is_dir() else []
+    try:
+        return _fetch_page(f"{index.rstrip('/')}/{project}/", sources)
+    except FetchError as error:
+        if error.status in (404, 410):
+            return []
+        raise
+
+
+def flat_files(dir_or_url: str, sources: Sources) -> list[Link]:
+    """The packages of a `--find-links` location: a folder, a page of links, or one file."""
+    path = local_path(dir_or_url)
+    if path is None:
+        direct = link_to(dir_or_url)
+        return [direct] if direct.filename.endswith(_PACKAGES) else _fetch_page(dir_or_url, sources)
+    path = path.absolute()
+    try:
+        if not path.is_dir() and not path.name.endswith(_PACKAGES):
+            return _from_html(path.read_bytes(), path.as_uri())
+        files = sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
+        packages = [file for file in files if file.name.endswith(_PACKAGES)]
+        return [Link(filename=file.name, url=file.as_uri(), size=file.stat().st_size) for file in packages]
+    except OSError as error:
+        raise InputError(f"Cannot list {path}: {error.strerror}.", "Check the find-links setting.") from None
+
+
+def link_to(location: str) -> Link:
+    """A path or URL as a link, with the hash of its `#sha256=` fragment."""
+    if "://" not in location and not location.startswith("file:"):
+        return Link(filename=Path(location).name, url=Path(location).expanduser().absolute().as_uri())
+    address, _, fragment = location.partition("#")
+    digest = re.search(r"\bsha256=(\w+)", fragment)
+    filename = unquote(address.partition("?")[0]).rpartition("/")[2]
+    return Link(filename=filename, url=address, sha256=_digest(digest[1]) if digest else None)
+
+
+def _digest(text: str | None) -> str | None:
+    # A hash names a file in the cache, so nothing else may pass for one.
+    return text.lower() if text and re.fullmatch(r"[0-9a-fA-F]{64}", text) else None
+
+
+def _fetch_page(url: str, sources: Sources) -> list[Link]:
+    def attempt() -> list[Link]:
+        with get(url, sources, {"Accept": _ACCEPT, "Accept-Encoding": "gzip"}) as response:
+            body = response.body(_LARGEST_PAGE, decode=True)
+        parse = _from_json if "json" in response.headers.get("Content-Type", "") else _from_html
+        try:
+            links = parse(body, response.url)
+            # A remote page has no business naming this machine's files.
+            return [link for link in links if urlsplit(link.url).scheme in ("http", "https")]
+        except (ValueError, AssertionError, msgspec.DecodeError):
+            raise FetchError(url, "the answer is not a package listing", "Check the index's address.") from None
+
+    return retrying(attempt)
+
+
+def _from_json(body: bytes, page: str) -> list[Link]:
+    return [
+        Link(
+            filename=file.filename.rpartition("/")[2],
+            url=with_credentials_of(urljoin(page, file.url), page).partition("#")[0],
+            sha256=_digest(file.hashes.get("sha256")),
+            size=file.size,
+            uploaded=(file.upload_time or "")[:10] or None,
+            requires_python=file.requires_python or None,
+            yanked=bool(file.yanked),
+        )
+        for file in msgspec.json.decode(body, type=_JsonPage).files
+    ]
+
+
+def _from_html(body: bytes, page: str) -> list[Link]:
+    anchors = _Anchors(page)
+    anchors.feed(body.decode(errors="replace"))
+    links = [
+        msgspec.structs.replace(
+            link_to(with_credentials_of(urljoin(anchors.base, anchor.get("href") or ""), page)),
+            uploaded=(anchor.get("data-upload-time") or "")[:10] or None,
+            requires_python=anchor.get("data-requires-python") or None,
+            yanked="data-yanked" in anchor,
+        )
+        for anchor in anchors.found
+    ]
+    return [link for link in links if link.filename.endswith(_PACKAGES)]
