@@ -15,7 +15,12 @@ T = TypeVar("T")
 
 def curated(name: str, shape: type[T]) -> T:
     """A TOML table whose rows each carry a `source`. Callers cache it."""
-    return msgspec.convert(tomllib.loads((DATA / f"{name}.toml").read_text(encoding="utf-8")), shape)
+    return msgspec.convert(_document(name), shape)
+
+
+@cache
+def _document(name: str) -> dict[str, object]:
+    return tomllib.loads((DATA / f"{name}.toml").read_text(encoding="utf-8"))
 
 
 @cache

@@ -93,6 +93,11 @@ class Machine(Struct, frozen=True, kw_only=True):
     disk_free_bytes: int | None = None
     pythons: tuple[Python, ...] | None = None
 
+    def compute_gpus(self, vendor: str) -> tuple[Gpu, ...]:
+        """A vendor's GPUs that this system may compute on: the discrete ones, else the integrated ones."""
+        own = [gpu for gpu in self.gpus or () if gpu.vendor == vendor and gpu.driver != "vfio-pci"]
+        return tuple([gpu for gpu in own if not gpu.integrated] or own)
+
     @property
     def nvidia_version(self) -> str | None:
         return self.nvidia.version if isinstance(self.nvidia, NvidiaDriver) else None

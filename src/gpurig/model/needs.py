@@ -9,6 +9,16 @@ VENDOR_OF: dict[str, str] = {"cuda": "nvidia", "rocm": "amd"}
 DEVICE_OF: dict[str, Device] = {"nvidia": "cuda", "amd": "rocm"}
 
 
+class Defect(Struct, frozen=True, kw_only=True):
+    """Something known to be wrong with a build that its binaries do not show."""
+
+    summary: str
+    outcome: Literal["fails", "doubtful"] = "fails"
+    cause: str = "known-broken-build"
+    gpus: tuple[str, ...] = ()  # architecture patterns such as "sm_12?"; empty: on every GPU
+    unless_listed: bool = False  # the reverse: on every GPU but these
+
+
 class Needs(Struct, frozen=True, kw_only=True):
     """None is unknown, and is never an obstacle."""
 
@@ -35,3 +45,5 @@ class Needs(Struct, frozen=True, kw_only=True):
     libraries: tuple[str, ...] = ()  # sonames that it loads and does not bring
     torch: str | None = None  # the release that an extension was built for
     cxx11_abi: bool | None = None
+
+    defects: tuple[Defect, ...] = ()

@@ -1,0 +1,125 @@
+"""What the curated tables say about an official build, and how that joins what was measured."""
+
+from fnmatch import fnmatchcase
+from functools import cache
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from gpurig.catalog.load import curated
+from gpurig.catalog.projects import framework_of
+from gpurig.catalog.rocm import stock_rocblas, targets
+from gpurig.catalog.sourced import Sourced
+from gpurig.model.needs import Defect, Needs
+from gpurig.model.variants import device_of, toolkit_of, variant_of
+from gpurig.model.versions import within
+
+
+@cache
+def matches(value: str, patterns: str) -> bool:
+    return any(fnmatchcase(value, pattern) for pattern in patterns.split())
+
+
+class NeedsRow(Sourced, frozen=True, kw_only=True):
+    releases: str = ".."
+    variants: str = "*"
+    indexes: str = "*"
+
+    glibc: str | None = None
+    glibcxx: str | None = None
+    cpu_flags: tuple[str, ...] | None = None
+    cuda: str | None = None
+    cudnn: str | None = None
+    sm: str | None = None
+    ptx: str | None = None
+    gfx: str | None = None
+    defect: Defect | None = None
+
+    constraints: tuple[str, ...] = ()
+    extra: str | None = None
+    wheels: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
+    caveat: str | None = None
+
+    def applies(self, version: str, variant: str, index: str) -> bool:
+        return matches(variant, self.variants) and within(version, self.releases) and matches(index, self.indexes)
+
+
+class Known(Struct, frozen=True):
+    needs: Needs
+    constraints: tuple[str, ...]  # pins that it needs and does not declare
+    extra: str | None  # the extra that brings its CUDA libraries,
+    wheels: tuple[str, ...]  # or the wheels that do,
+    libraries: tuple[str, ...]  # or the conda-forge packages
+    caveats: tuple[str, ...]
+
+
+class _Table(Struct):
+    needs: tuple[NeedsRow, ...]
+
+
+@cache
+def _rows(table: str) -> tuple[NeedsRow, ...]:
+    return curated(table, _Table).needs
+
+
+def known(framework: str, version: str, variant: str, index: str) -> Known:
+    """For x86_64. `variant` may be a bare "cu" where the tables hold the CUDA version."""
+    table = f"conda/{framework}" if index == "conda-forge" else f"frameworks/{framework}"
+    return _layered(tuple(row for row in _rows(table) if row.applies(version, variant, index)), variant)
+
+
+@cache
+def _layered(rows: tuple[NeedsRow, ...], variant: str) -> Known:
+    said = {name: value for row in rows for name, value in asdict(row).items() if value is not None}
+    device, toolkit = device_of(variant), toolkit_of(variant)
+    needs = Needs(
+        cpu_arch="x86_64",
+        cpu_flags=said.get("cpu_flags"),
+        glibc=said.get("glibc"),
+        glibcxx=said.get("glibcxx"),
+        device=device,
+        cuda=said.get("cuda", toolkit) if device == "cuda" else None,
+        cudnn=said.get("cudnn"),
+        sm=tuple(said.get("sm", "").split()),
+        ptx=tuple(said.get("ptx", "").split()),
+        rocm=toolkit if device == "rocm" else None,
+        gfx=targets(said.get("gfx", "")),
+        rocblas=stock_rocblas(toolkit) if device == "rocm" and toolkit else None,
+        defects=tuple(row.defect for row in rows if row.defect),
+    )
+    return Known(
+        needs,
+        constraints=tuple(pin for row in rows for pin in row.constraints),
+        extra=said.get("extra"),
+        wheels=tuple(pin for row in rows for pin in row.wheels),
+        libraries=tuple(spec for row in rows for spec in row.libraries),
+        caveats=tuple(row.caveat for row in rows if row.caveat),
+    )
+
+
+@cache
+def overlay(documented: Needs, measured: Needs) -> Needs:
+    """What was measured, with the documented facts in its gaps."""
+    facts = {name: value for name, value in asdict(measured).items() if value not in (None, ())}
+    if measured.sm or measured.ptx:
+        facts |= {"sm": measured.sm, "ptx": measured.ptx}
+    return replace(documented, **facts)
+
+
+def with_known_needs(name: str, version: str, needs: Needs) -> Needs:
+    """Add what no binary shows (AVX, known faults, the system rocBLAS's reach) to the needs of an official build.
+
+    A stranger's build of the same release may differ, so it is for the caller to know which this is.
+    """
+    framework = framework_of(name)
+    if framework is None or needs.cpu_arch not in (None, "x86_64"):
+        return needs
+    documented = known(framework, version, variant_of(needs), "pypi").needs
+    return replace(
+        needs,
+        cpu_flags=needs.cpu_flags or documented.cpu_flags,
+        cudnn=needs.cudnn or documented.cudnn,
+        rocblas=documented.rocblas if needs.rocblas is None else needs.rocblas,
+        defects=needs.defects + documented.defects,
+    )

@@ -1,0 +1,51 @@
+"""The frameworks' names, and what belongs to each."""
+
+import re
+from datetime import date
+from functools import cache
+
+from msgspec import Struct
+
+from gpurig.catalog.load import curated
+from gpurig.model.environment import canonical
+
+
+class Framework(Struct, frozen=True, kw_only=True):
+    aliases: tuple[str, ...] = ()
+    distributions: tuple[str, ...]
+    companions: tuple[str, ...] = ()
+    dependents: tuple[str, ...] = ()
+    beside: tuple[str, ...] = ()
+    conda: str
+
+
+class Projects(Struct, frozen=True):
+    reviewed: date
+    default_python: str
+    pythons: tuple[str, ...]
+    wheels_only: tuple[str, ...]
+    rivals: tuple[str, ...]
+    vendor_packages: str
+    framework: dict[str, Framework]
+
+
+@cache
+def projects() -> Projects:
+    return curated("projects", Projects)
+
+
+def framework_of(name: str) -> str | None:
+    """The framework that this distribution or alias is."""
+    name = canonical(name)
+    return next((key for key, row in projects().framework.items() if name in row.distributions + row.aliases), None)
+
+
+def parent_of(name: str) -> str | None:
+    """The framework that this is a companion of."""
+    return next((key for key, row in projects().framework.items() if name in row.companions), None)
+
+
+def family_of(name: str) -> str:
+    """A key that is the same for distributions which cannot be installed together."""
+    # nvidia-cudnn-cu12 and nvidia-cudnn-cu13 both write nvidia/cudnn.
+    return next((group for group in projects().rivals if name in group.split()), re.sub(r"-cu\d+$", "-cu", name))

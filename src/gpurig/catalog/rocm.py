@@ -1,0 +1,80 @@
+"""ROCm releases against AMD's GPUs: rocBLAS's reach, runtime limits, overrides and generic targets."""
+
+from functools import cache
+from typing import Literal
+
+from msgspec import Struct
+
+from gpurig.catalog.load import curated
+from gpurig.catalog.sourced import Sourced
+from gpurig.model.versions import within
+
+
+def targets(short_names: str) -> tuple[str, ...]:
+    """The tables write "906 90a" for gfx906 and gfx90a."""
+    return tuple(f"gfx{name}" for name in short_names.split())
+
+
+class GfxRow(Sourced, frozen=True, kw_only=True):
+    gfx: str
+    rocm: str = ".."
+
+    def applies(self, arch: str, rocm: str | None) -> bool:
+        return arch in targets(self.gfx) and (within(rocm, self.rocm) if rocm else self.rocm == "..")
+
+
+class Limit(GfxRow, frozen=True, kw_only=True):
+    outcome: Literal["works", "doubtful", "fails"]
+    summary: str = ""
+
+
+class Override(Limit, frozen=True, kw_only=True):
+    runs_as: str
+
+    @property
+    def arch(self) -> str:
+        return f"gfx{self.runs_as}"
+
+    @property
+    def value(self) -> str:
+        """As HSA_OVERRIDE_GFX_VERSION spells it: gfx90a is 9.0.10."""
+        return f"{self.runs_as[:-2]}.{int(self.runs_as[-2], 16)}.{int(self.runs_as[-1], 16)}"
+
+
+class _Generic(Sourced, frozen=True, kw_only=True):
+    runs_on: dict[str, str]
+
+
+class _Tables(Struct):
+    rocblas: tuple[GfxRow, ...]
+    runtime: tuple[Limit, ...]
+    override: tuple[Override, ...]
+    generic: _Generic
+
+
+@cache
+def _tables() -> _Tables:
+    return curated("rocm", _Tables)
+
+
+@cache
+def stock_rocblas(rocm: str) -> tuple[str, ...] | None:
+    return next((targets(row.gfx) for row in _tables().rocblas if within(rocm, row.rocm)), None)
+
+
+def runtime_limit(arch: str, rocm: str | None) -> Limit | None:
+    return next((row for row in _tables().runtime if row.applies(arch, rocm)), None)
+
+
+@cache
+def overrides(arch: str, rocm: str | None) -> tuple[Override, ...]:
+    """What is known of running this GPU as another: one row per target that it might pose as."""
+    first: dict[str, Override] = {}
+    for row in _tables().override:
+        if row.applies(arch, rocm):
+            first.setdefault(row.runs_as, row)
+    return tuple(first.values())
+
+
+def generic_reach(processor: str) -> tuple[str, ...]:
+    return targets(_tables().generic.runs_on.get(processor, ""))

@@ -1,0 +1,65 @@
+"""Apply every rule, and report every mismatch."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from gpurig.fit.amd import amd_findings
+from gpurig.fit.host import host_findings
+from gpurig.fit.nvidia import nvidia_findings
+from gpurig.fit.verdict import UNKNOWN_GPU, Fit, add_up, doubt
+from gpurig.model.findings import Finding
+from gpurig.model.machine import Gpu, Machine
+from gpurig.model.needs import DEVICE_OF, VENDOR_OF, Needs
+from gpurig.model.wording import listed
+
+
+def fit(
+    needs: Needs,
+    machine: Machine,
+    *,
+    python: str | None = None,
+    gpus: Sequence[Gpu] | None = None,
+    runs_as: str | None = None,
+) -> Fit:
+    """Judge a build.
+
+    `gpus` are those that it must serve; the default is the machine's GPUs of the build's vendor.
+    `runs_as` is the target that HSA_OVERRIDE_GFX_VERSION makes AMD's runtime report.
+    """
+    findings = list(host_findings(needs, machine, python))
+    if needs.device in VENDOR_OF:
+        if gpus is None:
+            gpus = machine.compute_gpus(VENDOR_OF[needs.device])
+            findings += () if gpus else _without_its_vendor(needs, machine)
+        for gpu in gpus:
+            findings += _gpu_findings(needs, machine, gpu, runs_as)
+    return add_up(findings)
+
+
+def _without_its_vendor(needs: Needs, machine: Machine) -> list[Finding]:
+    built_for = f"It is built for {(needs.device or '').upper().replace('ROCM', 'ROCm')}"
+    others = [gpu.label for vendor in DEVICE_OF for gpu in machine.compute_gpus(vendor)]
+    if others:
+        fix = "`gpurig install` chooses a build for this vendor."
+        return [Finding("wrong-vendor-build", "error", f"{built_for}, but the GPU is {listed(others)}.", fix=fix)]
+    if machine.gpus is None:
+        return [Finding(UNKNOWN_GPU, "warning", f"{built_for}, and this machine's GPUs are unknown.")]
+    return [Finding("no-gpu", "note", f"{built_for}. This machine has no such GPU, so only its CPU code can run.")]
+
+
+def _gpu_findings(needs: Needs, machine: Machine, gpu: Gpu, runs_as: str | None) -> Iterator[Finding]:
+    if gpu.arch is None:
+        yield Finding(
+            UNKNOWN_GPU,
+            "warning",
+            f"The catalog does not know the architecture of {gpu.label}.",
+            fix='Upgrade gpurig, or save `gpurig probe --json`, fill in the GPU\'s "arch" and pass it as --machine.',
+        )
+    if needs.device == "cuda":
+        yield from nvidia_findings(needs, gpu, machine.nvidia_version)
+    else:
+        yield from amd_findings(needs, gpu, runs_as)
+    for defect in needs.defects:
+        named = any(fnmatchcase(runs_as or gpu.arch or "", pattern) for pattern in defect.gpus)
+        if not defect.gpus or (gpu.arch and named != defect.unless_listed):
+            yield Finding(defect.cause, "error", defect.summary) if defect.outcome == "fails" else doubt(defect.summary)

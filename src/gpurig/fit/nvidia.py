@@ -1,0 +1,79 @@
+"""The rules about NVIDIA's GPUs: kernels, math libraries and the driver's version."""
+
+from collections.abc import Iterator
+
+from gpurig.catalog import cuda
+from gpurig.fit.verdict import PTX_ONLY, doubt
+from gpurig.model.findings import Finding
+from gpurig.model.machine import Gpu
+from gpurig.model.needs import Needs
+from gpurig.model.versions import number, older, short, within
+
+_SEE_ALL = "`gpurig plan --all` shows the releases that serve this GPU."
+
+
+def nvidia_findings(needs: Needs, gpu: Gpu, driver: str | None) -> Iterator[Finding]:
+    code = code_for(needs, gpu)
+    if gpu.arch:
+        yield from _kernels(needs, gpu, code)
+        yield from _libraries(needs, gpu) if code != "none" else ()
+    if needs.cuda and cuda.toolkit(needs.cuda) is None and not older(needs.cuda, cuda.toolkits()[0].version):
+        yield doubt(f"The catalog does not know which driver CUDA {needs.cuda} needs.")
+    need = driver_needed(needs, gpu)
+    if driver and need and older(driver, need):
+        why = f"Compiling its CUDA {short(needs.cuda or '')} PTX" if code == "ptx" else "It"
+        summary = f"{why} needs driver {short(need, 1) if older(driver, short(need, 1)) else need}; you have {driver}."
+        yield Finding("driver-too-old", "error", summary, fix="Take an older build, or a newer driver.")
+
+
+def driver_needed(needs: Needs, gpu: Gpu) -> str | None:
+    """Minor-version compatibility covers cubins only: a driver cannot compile a newer toolkit's PTX."""
+    toolkit = cuda.toolkit(needs.cuda) if needs.cuda else None
+    if toolkit is None:
+        return None
+    return toolkit.paired if code_for(needs, gpu) == "ptx" else toolkit.minimum
+
+
+def code_for(needs: Needs, gpu: Gpu) -> str:
+    """What the GPU would run: "cubin", "ptx", "none" or "unknown"."""
+    if gpu.arch is None or not (needs.sm or needs.ptx):
+        return "unknown"
+    sm = number(gpu.arch)[0]
+    exact_only = cuda.needs_own_cubin(str(sm), needs.cuda)
+    if any(
+        _covers(target, sm, across_majors=False) and (not exact_only or number(target)[0] == sm) for target in needs.sm
+    ):
+        return "cubin"
+    return "ptx" if any(_covers(target, sm, across_majors=True) for target in needs.ptx) else "none"
+
+
+def _covers(target: str, sm: int, *, across_majors: bool) -> bool:
+    built = number(target)[0]
+    if target.endswith("a"):
+        return built == sm
+    return built <= sm and (built // 10 == sm // 10 or (across_majors and not target.endswith("f")))
+
+
+def _kernels(needs: Needs, gpu: Gpu, code: str) -> Iterator[Finding]:
+    if code == "unknown":
+        yield doubt("Which GPUs it has kernels for is unknown.")
+    elif code == "ptx":
+        summary = f"It has no kernels for {gpu.label}; the driver compiles its PTX at first use, which takes minutes."
+        yield Finding(PTX_ONLY, "warning", summary)
+    elif code == "none":
+        built = sorted(number(target)[0] for target in needs.sm + needs.ptx)
+        sm = number(gpu.arch or "")[0]
+        reach = (
+            f"start at sm_{built[0]}" if sm < built[0] else f"end at sm_{built[-1]}" if sm > built[-1] else "skip it"
+        )
+        evidence = (f"cubins: {' '.join(needs.sm) or 'none'}; PTX: {' '.join(needs.ptx) or 'none'}",)
+        summary = f"It has no kernels for {gpu.label}: they {reach}."
+        yield Finding("gpu-arch-not-in-build", "error", summary, evidence, _SEE_ALL)
+
+
+def _libraries(needs: Needs, gpu: Gpu) -> Iterator[Finding]:
+    for library, title, version in (("cuda", "CUDA", needs.cuda), ("cudnn", "cuDNN", needs.cudnn)):
+        reach = cuda.reach(library, version) if version else None
+        if version and reach and not within(gpu.arch or "", reach):
+            summary = f"It needs the libraries of {title} {short(version)}, which do not serve {gpu.label}."
+            yield Finding("gpu-arch-not-in-build", "error", summary, fix=_SEE_ALL)
