@@ -1,0 +1,1 @@
+"""A host, a machine file or pasted output, read into a `Machine`."""

@@ -1,0 +1,18 @@
+"""A script for a child process: asks NVML for each GPU, and prints it as `nvidia-smi --format=csv` would."""
+
+
+def main() -> None:
+    import pynvml  # type: ignore[import-untyped,unused-ignore]
+
+    pynvml.nvmlInit()
+    print("pci.bus_id, name, compute_cap")
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        address = pynvml.nvmlDeviceGetPciInfo(handle).busId
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        address = address.decode() if isinstance(address, bytes) else address
+        print(f"{address}, {pynvml.nvmlDeviceGetName(handle)}, {major}.{minor}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""Read a host, live or mounted, into a `Machine`."""
+
+from msgspec.structs import replace
+
+from gpurig.host.files import Files
+from gpurig.model.machine import Machine
+from gpurig.probing import resources, system, toolkits
+from gpurig.probing.gpus import read_gpus
+from gpurig.probing.libraries import Libraries
+from gpurig.probing.pythons import read_pythons
+from gpurig.probing.vendor_tools import VendorTools
+
+
+def probe(files: Files, tools: VendorTools | None = None) -> Machine:
+    """Only the live machine's own tools are run by default: nothing from an image is, and nothing on its behalf."""
+    tools = tools or (VendorTools.of(files) if files.live else None)
+    libraries = Libraries(files)
+    os = system.read_os(files, libraries)
+    wsl, container = system.is_wsl(files, os.kernel), system.in_container(files)
+    return replace(
+        read_gpus(files, tools, wsl=bool(wsl), container=bool(container)),
+        os=os,
+        cpu=resources.read_cpu(files, libraries.arch),
+        cuda=toolkits.read_cuda(files, libraries),
+        rocm=toolkits.read_rocm(files, libraries),
+        secure_boot=system.secure_boot(files, owns_kernel=not (wsl or container)),
+        wsl=wsl,
+        container=container,
+        memory_bytes=resources.memory_bytes(files),
+        disk_free_bytes=resources.disk_free_bytes(files),
+        pythons=read_pythons(files),
+    )
