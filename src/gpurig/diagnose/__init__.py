@@ -1,0 +1,1 @@
+"""Turn logs and evidence into findings."""
