@@ -40,6 +40,7 @@ class Needs(Struct, frozen=True, kw_only=True):
     rocm: str | None = None
     gfx: tuple[str, ...] = ()  # "gfx906", "gfx90a:xnack-", "gfx11-generic"
     rocblas: tuple[str, ...] | None = None  # the targets that its own rocBLAS has kernel files for
+    partial: tuple[str, ...] = ()  # targets that only some of its kernels have: "sm_90a", "compute_80", "gfx942"
 
     # The environment
     libraries: tuple[str, ...] = ()  # sonames that it loads and does not bring
@@ -47,3 +48,5 @@ class Needs(Struct, frozen=True, kw_only=True):
     cxx11_abi: bool | None = None
 
     defects: tuple[Defect, ...] = ()
+
+    unseen: tuple[str, ...] = ()  # the fields above that a partial or failed read may have left incomplete

@@ -24,7 +24,7 @@ def download(
         if sha256 and dest.is_file() and file_sha256(dest) == sha256.lower():
             return dest
         dest.parent.mkdir(parents=True, exist_ok=True)
-        with open(os.open(part, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644), "r+b") as file:
+        with os.fdopen(os.open(part, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644), "r+b") as file:
             _lock(file, dest)
             _Transfer(url, file, part, sources, sha256, progress).run()
             part.replace(dest)
@@ -87,7 +87,8 @@ class _Transfer:
         while True:
             before = self._held()
             try:
-                return retrying(self._attempt)
+                retrying(self._attempt)
+                return
             except FetchError as error:
                 # A bad line earns more tries for as long as the file keeps growing.
                 if not error.passing or self._held() <= before:

@@ -1,0 +1,161 @@
+"""The tables of an ELF file that say how it is loaded."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from struct import Struct
+from typing import BinaryIO, NamedTuple
+
+import msgspec
+
+from gpurig.binary import limits
+from gpurig.binary.data import Data, FileData, exactly, record, what_it_is
+from gpurig.binary.limits import MalformedError, at_most
+from gpurig.binary.symbol_versions import defined_versions, required_versions
+
+MAGIC = b"\x7fELF"
+_MACHINES = {3: "i686", 21: "ppc64le", 22: "s390x", 40: "armv7l", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
+GPU_MACHINES = (190, 224)  # cubins and AMD code objects are ELF files too
+_LOAD, _DYNAMIC, _INTERP, _NOTE, _GNU_STACK = 1, 2, 3, 4, 0x6474E551
+_NEEDED, _STRTAB, _STRSZ, _SONAME, _RPATH, _RUNPATH = 1, 5, 10, 14, 15, 29
+_VERDEF, _VERNEED = 0x6FFFFFFC, 0x6FFFFFFE
+_NOBITS = 8
+_ISA_NEEDED = b"\x02\x80\x00\xc0\x04\x00\x00\x00"  # GNU_PROPERTY_X86_ISA_1_NEEDED, and its size
+
+
+class Segment(NamedTuple):
+    kind: int
+    flags: int
+    offset: int
+    address: int
+    size: int
+
+
+class Section(NamedTuple):
+    name: str
+    offset: int
+    size: int
+
+
+class Linkage(msgspec.Struct, frozen=True, kw_only=True):
+    soname: str | None = None
+    needed: tuple[str, ...] = ()
+    rpath: tuple[str, ...] = ()  # searched before LD_LIBRARY_PATH; empty where a RUNPATH overrules it
+    runpath: tuple[str, ...] = ()
+    defined_versions: tuple[str, ...] = ()  # "GLIBCXX_3.4.30"
+    required_versions: tuple[tuple[str, str], ...] = ()  # ("libc.so.6", "GLIBC_2.28")
+
+
+def read_linkage(file: BinaryIO, name: str = "the library") -> Linkage:
+    """What the dynamic loader sees. It reads a few tables, whatever the size of the file."""
+    with limits.blaming(name):
+        return Elf(FileData(file)).linkage()
+
+
+class Elf:
+    def __init__(self, data: Data) -> None:
+        self.data = data
+        ident = data.read(0, 64)
+        if not ident.startswith(MAGIC):
+            raise MalformedError(what_it_is(ident, "it is not an ELF file"))
+        if len(ident) < 52 or ident[4] not in (1, 2) or ident[5] not in (1, 2):
+            raise MalformedError("the ELF header is corrupt")
+        self._wide, self.order = ident[4] == 2, "<" if ident[5] == 1 else ">"
+        header = record(data, 16, self._layout("HH4x8xQQ4x2x2xH2xHH", "HH4x4xII4x2x2xH2xHH"))
+        self.kind, self.machine, self.segments_at, self._sections_at, *counts = header
+        self._segment_count, self._section_count, self._names_index = counts
+        self.arch: str = _MACHINES.get(self.machine, f"machine-{self.machine}")
+
+    def _layout(self, wide: str, narrow: str) -> Struct:
+        return Struct(self.order + (wide if self._wide else narrow))
+
+    def _table(self, offset: int, count: int, layout: Struct) -> Iterator[tuple[int, ...]]:
+        return layout.iter_unpack(exactly(self.data, offset, count * layout.size))
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        count = at_most(self._segment_count, limits.TABLE_ENTRIES, "the number of segments")
+        rows = self._table(self.segments_at, count, self._layout("IIQQ8xQ16x", "III4xI4xI4x"))
+        found = [Segment(*row) if self._wide else Segment(row[0], row[4], *row[1:4]) for row in rows]
+        if any(part.kind == _LOAD and part.size and part.offset + part.size > self.data.size for part in found):
+            raise MalformedError("it is truncated: a segment ends past the end of the file")
+        return found
+
+    def sections(self) -> list[Section]:
+        """Those with bytes in the file. A stripped file may have none."""
+        if not self._sections_at or self._names_index >= self._section_count:
+            return []
+        layout = self._layout("II16xQQ24x", "II8xII16x")
+        rows = list(self._table(self._sections_at, self._section_count, layout))
+        _, _, offset, size = rows[self._names_index]
+        names = exactly(self.data, offset, at_most(size, limits.TABLE_BYTES, "the size of the section names"))
+        return [
+            Section(_string(names[name : name + 256]), offset, size)
+            for name, kind, offset, size in rows
+            if kind != _NOBITS
+        ]
+
+    @property
+    def executable_stack(self) -> bool:
+        """Whether `dlopen` must make the stack executable. On x86, so it must for a library that does not say."""
+        flags = [part.flags for part in self.segments if part.kind == _GNU_STACK]
+        shared = self.kind == 3 and not any(part.kind == _INTERP for part in self.segments)
+        return shared and (bool(flags[-1] & 1) if flags else self.arch in ("x86_64", "i686"))
+
+    def isa_level(self, reach: int) -> int:
+        """The x86-64 level (1 to 4) that a note within the first `reach` bytes demands, or 0."""
+        for part in [part for part in self.segments if part.kind == _NOTE and part.offset < reach][:16]:
+            _, found, after = self.data.read(part.offset, min(part.size, 4096)).partition(_ISA_NEEDED)
+            if found and after and self.arch == "x86_64":
+                return (after[0] & 0xF).bit_length()
+        return 0
+
+    @cached_property
+    def _dynamic(self) -> list[tuple[int, ...]]:
+        layout = self._layout("QQ", "II")
+        for part in self.segments:
+            if part.kind == _DYNAMIC:
+                rows = list(self._table(part.offset, min(part.size // layout.size, limits.TABLE_ENTRIES), layout))
+                return rows[: next((index for index, row in enumerate(rows) if row[0] == 0), None)]
+        return []
+
+    def _values(self, tag: int) -> list[int]:
+        return [value for kind, value in self._dynamic if kind == tag]
+
+    def _offset(self, tag: int) -> int | None:
+        """Where the table that a dynamic entry points at lies in the file."""
+        for address in self._values(tag):
+            for part in self.segments:
+                if part.kind == _LOAD and part.address <= address < part.address + part.size:
+                    return address - part.address + part.offset
+            raise MalformedError("a dynamic entry points outside the file")
+        return None
+
+    def symbol_names(self) -> bytes:
+        """The dynamic string table, or as much of it as the limit allows."""
+        start, sizes = self._offset(_STRTAB), self._values(_STRSZ)
+        return self.data.read(start, min(sizes[0], limits.TABLE_BYTES // 4)) if start is not None and sizes else b""
+
+    def linkage(self) -> Linkage:
+        strings, needs, defines = self._offset(_STRTAB), self._offset(_VERNEED), self._offset(_VERDEF)
+        if strings is None:
+            return Linkage()
+
+        def text(index: int, longest: int = 256) -> str:
+            return _string(self.data.read(strings + index, longest))
+
+        def folders(tag: int) -> tuple[str, ...]:
+            return tuple(path for index in self._values(tag)[-1:] for path in text(index, 1 << 16).split(":") if path)
+
+        required = required_versions(self.data, needs, self.order) if needs else []
+        return Linkage(
+            soname=next(map(text, self._values(_SONAME)), None),
+            needed=tuple(map(text, self._values(_NEEDED))),
+            rpath=() if self._values(_RUNPATH) else folders(_RPATH),
+            runpath=folders(_RUNPATH),
+            defined_versions=tuple(map(text, defined_versions(self.data, defines, self.order))) if defines else (),
+            required_versions=tuple((text(need.library), text(need.name)) for need in required if not need.weak),
+        )
+
+
+def _string(raw: bytes) -> str:
+    return raw.partition(b"\0")[0].decode(errors="replace")

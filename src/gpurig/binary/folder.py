@@ -1,0 +1,62 @@
+"""Read a package that is installed or unpacked."""
+
+import csv
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpurig.binary import elf, limits
+from gpurig.binary.data import FileData
+from gpurig.binary.declared import declaration_kind, declared_needs
+from gpurig.binary.elf_file import Library, read_whole
+from gpurig.binary.metadata import Package, parse_metadata
+from gpurig.binary.summary import may_be_elf, summarise
+
+
+def read_installed(dist_info: Path) -> Package:
+    """A distribution in site-packages, by its .dist-info folder."""
+    with limits.blaming(dist_info.name):
+        package = parse_metadata(_text(dist_info / "METADATA"), _text(dist_info / "WHEEL"))
+    return read_folder(dist_info.parent, installed_paths(dist_info), package)
+
+
+def installed_paths(dist_info: Path) -> list[str]:
+    """Its files, relative to site-packages. Debian's packages have no RECORD, only the names of their folders."""
+    site = dist_info.parent
+    with limits.blaming(dist_info.name):
+        try:
+            recorded = [row[0] for row in csv.reader(_text(dist_info / "RECORD").splitlines()) if row]
+        except csv.Error:
+            raise limits.MalformedError("its RECORD is corrupt") from None
+        tops = [name for name in _text(dist_info / "top_level.txt").split() if name.isidentifier()]
+        return recorded or [str(path.relative_to(site)) for top in tops for path in (site / top).rglob("*")]
+
+
+def read_folder(folder: Path, paths: Sequence[str] | None = None, package: Package | None = None) -> Package:
+    """The files at `paths` below `folder`, or all of its files, as one package."""
+    package = package or Package(name=folder.name)
+    with limits.blaming(package.name or str(folder)):
+        if paths is None:  # with the folder's own name in them, torch/version.py is known for what it is
+            folder = folder.resolve()
+            paths, folder = [str(path.relative_to(folder.parent)) for path in folder.rglob("*")], folder.parent
+        texts = {kind: _text(folder / path) for path in paths if (kind := declaration_kind(path))}
+        declared = declared_needs(texts)
+        settled = declared.device == "cpu" or (bool(declared.sm) and not declared.unseen)
+        found = [_library(folder, path, with_code=not settled) for path in paths if may_be_elf(path, False)]
+        return summarise(package, paths, texts, [library for library in found if library])
+
+
+def _library(folder: Path, path: str, *, with_code: bool) -> Library | None:
+    if not (folder / path).is_file():
+        return None
+    with limits.inside(path), (folder / path).open("rb") as file:
+        data = FileData(file)
+        if data.read(0, 4) != elf.MAGIC or (header := elf.Elf(data)).machine in elf.GPU_MACHINES:
+            return None
+        return read_whole(header, path, with_code=with_code)
+
+
+def _text(path: Path) -> str:
+    if not path.is_file():
+        return ""
+    limits.at_most(path.stat().st_size, limits.TEXT_BYTES, f"the size of {path.name}")
+    return path.read_text(encoding="utf-8", errors="replace")

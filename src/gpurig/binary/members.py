@@ -1,0 +1,97 @@
+"""How far into each library of a wheel to read."""
+
+import re
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from typing import NamedTuple
+
+from gpurig.binary import elf, limits
+from gpurig.binary.archive import Member
+from gpurig.binary.data import FileData
+from gpurig.binary.elf_file import Library, read_head, read_whole
+from gpurig.binary.targets import VENDOR_LIBRARY
+from gpurig.binary.unpack import Unpacked
+from gpurig.model.needs import Needs
+
+# Sizes are of packed bytes.
+_TINY = 16 << 10  # arrives whole with its header
+_SMALL = 24 << 20  # under a budget, a larger library is sampled
+_GLANCE = 3 << 20
+_SAMPLE = 24  # fat binaries
+# The shares of a framework's wheel that may be spent on its PTX, and on targets that it does not declare at all.
+_PTX_SHARE, _TARGETS_SHARE = 0.045, 0.08
+# Where a framework's own kernels come soonest, and how many of its fat binaries speak for the rest.
+_FRAMEWORK_CODE = {r"libtorch_(hip|cuda)\.so": 8, r"libtensorflow_framework\.so": 1}
+
+
+class _Depth(NamedTuple):
+    """Nothing set means the head alone."""
+
+    whole: bool = False
+    sample: int = 0
+    budget: float | None = None  # of the whole archive
+    own_budget: int | None = None  # of this member
+
+
+def read_framework(
+    archive: FileData, members: Sequence[Member], pool: Executor, declared: Needs, budget: int | None
+) -> list[Library]:
+    """Heads for the floors, and only as much code as fills what the declarations leave open."""
+    open_targets = declared.device != "cpu" and not (declared.sm or declared.ptx)
+    share = _TARGETS_SHARE if open_targets else _PTX_SHARE
+    most = None if budget is None else min(budget, max(share * archive.size, _SMALL if open_targets else 0))
+
+    def first_pass(member: Member) -> Library | None:
+        counts = [count for pattern, count in _FRAMEWORK_CODE.items() if re.match(pattern, _name(member))]
+        return _read(archive, member, _Depth(sample=counts[0], budget=most) if counts and open_targets else _Depth())
+
+    found = {member: library for member, library in zip(members, pool.map(first_pass, members), strict=True) if library}
+    own = [member for member in found if not VENDOR_LIBRARY.match(_name(member))]
+
+    def promise(member: Member) -> tuple[bool, int]:
+        registers = found[member].registers_kernels
+        return not registers, member.packed_size if registers else -member.packed_size
+
+    for member in sorted(own, key=promise) if open_targets or declared.unseen else ():
+        if any(found[each].code.counts for each in own) or (most is not None and archive.spent >= most):
+            break
+        if not found[member].code_seen:
+            glance = None if open_targets or most is None else _GLANCE
+            found[member] = _read(archive, member, _Depth(False, 1, most, glance)) or found[member]
+    return list(found.values())
+
+
+def read_undeclared(archive: FileData, members: Sequence[Member], pool: Executor, budget: int | None) -> list[Library]:
+    """A package's own libraries are searched for code, and a vendor's only if it has no others."""
+    own = [member for member in members if not VENDOR_LIBRARY.match(_name(member))] or members
+    depths, planned = dict.fromkeys(members, _Depth()), archive.spent
+    for member in sorted(own, key=lambda member: member.packed_size):
+        planned += member.packed_size
+        whole = budget is None or (member.packed_size <= _SMALL and planned <= budget)
+        depths[member] = _Depth(whole, _SAMPLE, budget)
+    return [library for library in pool.map(lambda member: _read(archive, member, depths[member]), members) if library]
+
+
+def _name(member: Member) -> str:
+    return member.name.rpartition("/")[2]
+
+
+def _read(archive: FileData, member: Member, depth: _Depth) -> Library | None:
+    with limits.inside(member.name), Unpacked(archive, member) as data:
+        if data.read(0, 4) != elf.MAGIC or (header := elf.Elf(data)).machine in elf.GPU_MACHINES:
+            return None
+        if depth.whole or member.packed_size <= _TINY:
+            data.read(data.size - 1, 1)  # which checks its checksum
+            return read_whole(header, member.name)
+        library = read_head(header, data, member.name)
+
+        def enough() -> bool:
+            return (
+                library.code.counts.total() >= depth.sample
+                or (depth.budget is not None and archive.spent >= depth.budget)
+                or (depth.own_budget is not None and data.spent >= depth.own_budget)
+            )
+
+        if not library.code_seen and library.code.scan(data, 0, data.size, enough=enough):
+            return read_whole(header, member.name)
+        return library

@@ -1,0 +1,59 @@
+"""What a package says about itself in its name and its dist-info."""
+
+import re
+from collections.abc import Iterable
+
+from msgspec import Struct
+from packaging.utils import canonicalize_name
+
+from gpurig.model.needs import Needs
+
+
+class Package(Struct, frozen=True, kw_only=True):
+    name: str = ""
+    version: str = ""
+    requires: tuple[str, ...] = ()
+    requires_python: str | None = None
+    tags: tuple[str, ...] = ()  # as built, whatever the file is called now: "cp311-cp311-linux_x86_64"
+    needs: Needs = Needs()
+    kpacks: tuple[str, ...] = ()  # where GPU code that it does not bring is looked for
+    evidence: dict[str, str] = {}  # a field of `needs`, and the file that decided it
+
+
+def parse_metadata(metadata: str, wheel: str = "") -> Package:
+    def values(text: str, key: str) -> tuple[str, ...]:
+        headers = text.replace("\r\n", "\n").partition("\n\n")[0]
+        return tuple(value.strip() for value in re.findall(rf"(?im)^{key}:(.*)$", headers))
+
+    return Package(
+        name=canonicalize_name("".join(values(metadata, "Name")[:1])),
+        version="".join(values(metadata, "Version")[:1]),
+        requires=values(metadata, "Requires-Dist"),
+        requires_python="".join(values(metadata, "Requires-Python")[:1]) or None,
+        tags=values(wheel, "Tag"),
+    )
+
+
+def pinned(package: Package, name_pattern: str) -> str | None:
+    """The version to which the package always pins a requirement; extras do not count."""
+    pattern = re.compile(rf"(?:{name_pattern})\s*(?:\[[^]]*\])?\s*\(?\s*==\s*(\d+(?:\.\d+)*)")
+    lines = [line.lower().replace("_", "-") for line in package.requires if not re.search(r"extra\s*==", line)]
+    versions = {found[1] for line in lines if (found := pattern.match(line))}
+    return versions.pop() if len(versions) == 1 else None
+
+
+def python_span(tags: Iterable[str], libraries: Iterable[str]) -> str | None:
+    """The Pythons that the native code loads in. Its own file names outweigh the tags."""
+    tags, libraries = list(tags), list(libraries)
+    suffixes = _pythons(r"\.cpython-(3)(\d{1,2})[a-z]*(?:-[\w-]+)?\.so$", libraries)
+    stable = _pythons(r"^cp(3)(\d{1,2})-abi3-", tags)
+    if tags and all(tag.endswith("-any") for tag in tags):
+        return None  # it runs without its extensions
+    if stable and (not suffixes or any(name.endswith(".abi3.so") for name in libraries)):
+        return f"{stable[0]}.."
+    return " ".join(suffixes or _pythons(r"^cp\d+-cp(\d)(\d{1,2})", tags)) or None
+
+
+def _pythons(pattern: str, texts: list[str]) -> list[str]:
+    found = {(int(match[1]), int(match[2])) for text in texts if (match := re.search(pattern, text))}
+    return [f"{major}.{minor}" for major, minor in sorted(found)]

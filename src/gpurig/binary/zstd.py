@@ -1,0 +1,10 @@
+"""zstd, which joined the standard library in Python 3.14."""
+
+import sys
+
+if sys.version_info >= (3, 14):
+    from compression.zstd import DecompressionParameter, ZstdDecompressor, ZstdError, ZstdFile
+else:
+    from backports.zstd import DecompressionParameter, ZstdDecompressor, ZstdError, ZstdFile
+
+__all__ = ["DecompressionParameter", "ZstdDecompressor", "ZstdError", "ZstdFile"]
