@@ -35,7 +35,7 @@ class Library:
     cxx11_abi: bool | None = None  # of its calls into torch
     code: GpuCode = field(default_factory=GpuCode)
     kpacks: tuple[str, ...] = ()  # where its GPU code was moved to, as patterns relative to it
-    registers_kernels: bool = False  # a hint, from its symbols, that a search for GPU code will pay
+    head_size: int = 0  # the packed bytes that its floors cost
     linkage_seen: bool = False
     code_seen: bool = False  # all of it
 
@@ -100,6 +100,7 @@ def read_head(elf: Elf, data: Unpacked, path: str) -> Library:
         searched = upto
     if data.available == data.size:
         return read_whole(elf, path)
+    library.head_size = data.spent
     if elf.segments_at < data.available:  # patchelf can move even these to the end
         library.executable_stack = elf.executable_stack
         library.isa_level = elf.isa_level(data.available)
@@ -112,7 +113,6 @@ def _read_strings(library: Library, data: Data, end: int) -> None:
     for at in range(0, end, 1 << 20):
         piece = data.read(at, min(end - at, (1 << 20) + 128))
         names |= dict.fromkeys(name.decode() for name in _SONAME.findall(piece))
-        library.registers_kernels |= b"RegisterFatBinary" in piece
     library.needed = tuple(names)
     if any(name.startswith(("libc10", "libtorch")) for name in (*names, library.name)):
         library.cxx11_abi = _torch_abi(data.read(0, min(end, 4 << 20)))

@@ -48,16 +48,20 @@ def read_framework(
     found = {member: library for member, library in zip(members, pool.map(first_pass, members), strict=True) if library}
     own = [member for member in found if not VENDOR_LIBRARY.match(_name(member))]
 
-    def promise(member: Member) -> tuple[bool, int]:
-        registers = found[member].registers_kernels
-        return not registers, member.packed_size if registers else -member.packed_size
+    def promise(member: Member) -> tuple[int, int]:
+        """TensorFlow's operator libraries from the smallest; then large ones whose data may come before their code."""
+        if re.search(r"_ops\.so$", member.name) and member.packed_size <= _GLANCE:
+            return 0, member.packed_size
+        return 1 if open_targets or found[member].head_size < _GLANCE // 4 else 2, -member.packed_size
 
     for member in sorted(own, key=promise) if open_targets or declared.unseen else ():
         if any(found[each].code.counts for each in own) or (most is not None and archive.spent >= most):
             break
         if not found[member].code_seen:
             glance = None if open_targets or most is None else _GLANCE
-            found[member] = _read(archive, member, _Depth(False, 1, most, glance)) or found[member]
+            found[member] = (
+                _read(archive, member, _Depth(member.packed_size <= _GLANCE // 4, 1, most, glance)) or found[member]
+            )
     return list(found.values())
 
 
@@ -81,7 +85,7 @@ def _read(archive: FileData, member: Member, depth: _Depth) -> Library | None:
         if data.read(0, 4) != elf.MAGIC or (header := elf.Elf(data)).machine in elf.GPU_MACHINES:
             return None
         if depth.whole or member.packed_size <= _TINY:
-            data.read(data.size - 1, 1)  # which checks its checksum
+            data.finish()
             return read_whole(header, member.name)
         library = read_head(header, data, member.name)
 

@@ -12,6 +12,7 @@ from gpurig.model.needs import Needs
 class Package(Struct, frozen=True, kw_only=True):
     name: str = ""
     version: str = ""
+    size: int | None = None  # of its file
     requires: tuple[str, ...] = ()
     requires_python: str | None = None
     tags: tuple[str, ...] = ()  # as built, whatever the file is called now: "cp311-cp311-linux_x86_64"

@@ -76,10 +76,10 @@ def _with_targets(
     own = [library for library in libraries if not VENDOR_LIBRARY.match(library.name)] or libraries
     if needs.device and not any(library in own for library in targets.libraries):
         targets = Targets()  # a framework's reach is not that of a library that it bundles
-    gfx = in_order([target for target in targets.common if target.startswith("gfx")])
+    gfx = in_order([target for target in targets.common if target.startswith(("gfx", SPIRV))])
     gfx = gfx or kpack_targets(paths, kpacks or ("@GFXARCH@.kpack",))
     sm, ptx = named("sm_"), named("compute_")
-    amd = bool(gfx or kpacks or SPIRV in targets.common)
+    amd = bool(gfx or kpacks)
     device: Device | None = needs.device or ("cuda" if sm or ptx else "rocm" if amd else None)
     device = device or toolkit.linked_device([name for library in own for name in library.needed])
     complete = all(library.code_seen and not library.code.unreadable for library in own)
@@ -90,7 +90,7 @@ def _with_targets(
         ptx=ptx,
         gfx=gfx,
         rocblas=rocblas_targets(paths),
-        partial=in_order([*targets.partial, *targets.common & {SPIRV}]),
+        partial=in_order(list(targets.partial)),
         unseen=() if complete else ("targets",),
     )
 

@@ -55,11 +55,16 @@ class Unpacked:
         self._kept.seek(offset)
         return self._kept.read(end - offset)
 
-    def advance(self) -> None:
+    def finish(self) -> None:
+        """Unpack all of it, which checks its checksum."""
+        while self.available < self.size:
+            self.advance(_LARGEST_STEP)
+
+    def advance(self, least: int = _FIRST_STEP) -> None:
         """Unpack one more piece. Steps grow with what was spent, so that few are needed and little is wasted."""
         left = self._member.packed_size - self.spent
         if not self._waiting and left:
-            step = min(left, max(_FIRST_STEP, self.spent // 16, min(self.spent, 256 << 10)), _LARGEST_STEP)
+            step = min(left, max(least, self.spent // 16, min(self.spent, 256 << 10)), _LARGEST_STEP)
             self._waiting = exactly(self._archive, self._start + self.spent, step)
             self.spent += step
         had_input = bool(self._waiting)

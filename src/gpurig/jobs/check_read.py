@@ -1,0 +1,71 @@
+"""Read a package wherever it lies, and remember the answer by the file's hash."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from gpurig.binary.metadata import Package
+from gpurig.host.folders import cache_folder
+from gpurig.model.sources import Sources
+from gpurig.model.wording import size
+from gpurig.net.http import local_path
+from gpurig.net.ranges import RangeFile, open_link
+from gpurig.net.simple import Link
+
+Say = Callable[[str], None]
+
+REMOTE_BUDGET = 256 << 20
+CONDA_SUFFIXES = (".conda", ".tar.bz2")
+_READER_REVISION = 1  # raise it when the readers' answers change, so that cached ones are not used
+
+
+def silently(_: str) -> None:
+    """For callers that show no progress."""
+
+
+def read_link(link: Link, sources: Sources, say: Say = silently) -> Package:
+    """A wheel, a conda package or a library."""
+    kept = cache_folder() / f"needs-{_READER_REVISION}" / f"{link.sha256}.json" if link.sha256 else None
+    if kept:
+        with suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode(kept.read_bytes(), type=Package)
+    with open_link(link, sources, say) as file:
+        total = file.seek(0, os.SEEK_END)
+        remote = isinstance(file, RangeFile)
+        if remote and link.filename.endswith(CONDA_SUFFIXES):
+            say(f"A conda package cannot be read in part: downloading all {size(total)} of {link.filename}.")
+        elif remote:
+            say(f"Reading parts of {link.filename} ({size(total)})")
+        package = msgspec.structs.replace(_read(file, link.filename, REMOTE_BUDGET if remote else None), size=total)
+        if isinstance(file, RangeFile):
+            say(f"Read {size(file.fetched)} ({file.fetched / max(total, 1):.1%}) in {file.requests} requests")
+    if kept and not local_path(link.url):
+        _keep(kept, package)
+    return package
+
+
+def _read(file: BinaryIO, filename: str, budget: int | None) -> Package:
+    if filename.endswith(CONDA_SUFFIXES):
+        from gpurig.binary.conda import read_conda_package
+
+        return read_conda_package(file, filename)
+    file.seek(0)
+    if filename.endswith(".whl") or (".so" not in filename and file.read(2) == b"PK"):
+        from gpurig.binary.wheel import read_wheel
+
+        return read_wheel(file, filename, budget=budget)
+    from gpurig.binary.library import read_library
+
+    return read_library(file, filename)
+
+
+def _keep(path: Path, package: Package) -> None:
+    with suppress(OSError):  # a cache that cannot be written only costs time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{os.getpid()}")
+        draft.write_bytes(msgspec.json.encode(package))
+        draft.replace(path)

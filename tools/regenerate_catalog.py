@@ -1,0 +1,177 @@
+#!/usr/bin/env python3
+"""Bring the catalog's measured rows up to date with an index, by Range requests.
+
+A file whose hash is already measured is never read again, so a run can be stopped and taken up later.
+"""
+
+import argparse
+import datetime
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import catalog_file
+from msgspec.structs import replace
+from packaging.version import Version
+
+from gpurig.binary.wheel import read_wheel, read_wheel_metadata
+from gpurig.catalog.load import DATA
+from gpurig.jobs.check_read import REMOTE_BUDGET
+from gpurig.jobs.refresh import listed_rows, with_measurements, with_requirements
+from gpurig.model.errors import GpurigError, InputError
+from gpurig.model.rows import IndexFile, IndexProject
+from gpurig.model.sources import Sources, redact
+from gpurig.net.ranges import open_link
+from gpurig.net.simple import Link, flat_files, project_files
+
+_HEADS_ONLY = 0
+
+
+class Scope(NamedTuple):
+    oldest: str = "0"
+    budget: int = REMOTE_BUDGET  # bytes of one file that may go to a search for GPU code
+
+
+PROJECTS = {
+    "torch": Scope("1.7"),
+    "tensorflow": Scope("1.8"),
+    "tensorflow-gpu": Scope("1.8"),
+    "tensorflow-rocm": Scope(),
+    "tensorflow-cpu": Scope("1.8"),
+    "torchvision": Scope("0.8"),
+    "torchaudio": Scope("0.7"),
+    "jax": Scope("0.4.1"),
+    "jaxlib": Scope("0.4.1", _HEADS_ONLY),
+    **{
+        f"jax-{gpu}-{part}": Scope(budget=64 << 20)
+        for gpu in ("cuda12", "cuda13", "rocm60", "rocm7")
+        for part in ("plugin", "pjrt")
+    },
+    # These two only pin torch, and their GPU code lies behind hundreds of megabytes.
+    "vllm": Scope(budget=_HEADS_ONLY),
+    "xformers": Scope(budget=_HEADS_ONLY),
+}
+
+
+class Listing:
+    """A project's rows, as listed now, with what was measured before."""
+
+    def __init__(self, name: str, links: Sequence[Link], folder: Path) -> None:
+        self.name, self.scope, self._path = name, PROJECTS.get(name, Scope()), folder / f"{name}.json"
+        stored = catalog_file.load(self._path)
+        before = {(row.filename, row.sha256): row for row in (stored.files if stored else ())}
+        self.rows: dict[str, IndexFile] = {}
+        self.links: dict[str, Link] = {}
+        self.new: set[str] = set()
+        for row, link in listed_rows(links, sdists=name == "jax"):
+            if Version(row.version) < Version(self.scope.oldest):
+                continue
+            if old := before.get((row.filename, row.sha256)):
+                row = replace(old, size=row.size or old.size, uploaded=row.uploaded or old.uploaded)
+            else:
+                self.new.add(row.filename)
+            self.rows[row.filename], self.links[row.filename] = row, link
+        if stored and stored.files and not self.rows:
+            raise InputError(f"The index lists no wheels of {name}, so its rows are kept.", "Check --index.")
+
+    def unmeasured(self) -> list[tuple[tuple[bool, int], str]]:
+        """With their rank: x86_64 first, and one file of every release before a second of any."""
+        seen: Counter[tuple[str, bool]] = Counter()
+        waiting, newest_first = [], list(self.rows.values())[::-1]
+        for row in sorted(newest_first, key=lambda row: row.needs is None):
+            arm = "aarch64" in row.filename
+            # The files of one TensorFlow 1 release differ, so none of them speaks for another.
+            alone = self.name.startswith("tensorflow") and row.version.startswith("1.")
+            if row.needs is None and row.filename.endswith(".whl"):
+                waiting.append(((arm, min(seen[row.version, arm], 1 if alone else 99) * 2 - alone), row.filename))
+            seen[row.version, arm] += 1
+        return waiting
+
+    def read(self, filename: str, sources: Sources, *, measure: bool) -> None:
+        row = self.rows[filename]
+        with open_link(self.links[filename], sources, _say) as file:
+            if measure:
+                package = read_wheel(file, filename, budget=self.scope.budget, threads=3)
+                self.rows[filename] = with_measurements(row, replace(package, size=file.seek(0, os.SEEK_END)))
+            else:
+                self.rows[filename] = with_requirements(row, read_wheel_metadata(file, filename))
+        self.new.discard(filename)
+
+    def save(self) -> None:
+        # A new wheel enters only with its requirements: without them it would seem to pin nothing.
+        rows = [row for name, row in self.rows.items() if name not in self.new or not name.endswith(".whl")]
+        today = datetime.date.today().isoformat()
+        catalog_file.save(self._path, IndexProject(name=self.name, generated=today, files=tuple(rows)))
+
+
+def regenerate(listings: Sequence[Listing], sources: Sources, seconds: float, jobs: int) -> int:
+    """Returns the number of files that could not be read. Past the deadline, new files get only their metadata."""
+    deadline = time.monotonic() + seconds
+    queue = [(rank, listing, filename) for listing in listings for rank, filename in listing.unmeasured()]
+    queue.sort(key=lambda entry: entry[0])
+
+    def read(listing: Listing, filename: str) -> bool:
+        in_time = time.monotonic() < deadline
+        try:
+            if in_time or filename in listing.new:
+                listing.read(filename, sources, measure=in_time)
+                _say(filename)
+        except GpurigError as error:
+            _say(f"error: {error}")
+            return False
+        return True
+
+    failures = 0
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        for done, worked in enumerate(pool.map(lambda entry: read(*entry[1:]), queue), start=1):
+            failures += not worked
+            if done % 50 == 0 and time.monotonic() < deadline:
+                for listing in listings:
+                    listing.save()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        for listing in listings:
+            listing.save()
+    return failures
+
+
+def _say(text: str) -> None:
+    print(redact(text), file=sys.stderr, flush=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("projects", nargs="*", default=list(PROJECTS), help="default: all that the catalog holds")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--index", metavar="URL", help="a vendor's index; default: PyPI")
+    where.add_argument("--find-links", metavar="URL", help="a vendor's flat folder of wheels")
+    parser.add_argument("--out", type=Path, help="the folder of PROJECT.json files; required for a vendor")
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="stop measuring after this long")
+    parser.add_argument("--jobs", type=int, default=2, help="files read at once, each over 3 connections")
+    options = parser.parse_args(arguments)
+    if (options.index or options.find_links) and not options.out:
+        parser.error("a vendor's rows need --out, so that they do not replace PyPI's")
+    sources = Sources()
+
+    def links(name: str) -> list[Link]:
+        if not options.find_links:
+            return project_files(options.index, name, sources)
+        prefix = name.replace("-", "_") + "-"
+        return [link for link in flat_files(options.find_links, sources) if link.filename.lower().startswith(prefix)]
+
+    try:
+        listings = [Listing(name, links(name), options.out or DATA / "pypi") for name in options.projects]
+    except GpurigError as error:
+        _say(f"error: {error} {error.fix}")
+        return error.exit_code
+    return int(regenerate([each for each in listings if each.rows], sources, options.minutes * 60, options.jobs) > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
