@@ -12,11 +12,11 @@ from gpurig.binary.metadata import Package, parse_metadata
 from gpurig.binary.summary import may_be_elf, summarise
 
 
-def read_installed(dist_info: Path) -> Package:
+def read_installed(dist_info: Path, *, with_code: bool = True) -> Package:
     """A distribution in site-packages, by its .dist-info folder."""
     with limits.blaming(dist_info.name):
         package = parse_metadata(_text(dist_info / "METADATA"), _text(dist_info / "WHEEL"))
-    return read_folder(dist_info.parent, installed_paths(dist_info), package)
+    return read_folder(dist_info.parent, installed_paths(dist_info), package, with_code=with_code)
 
 
 def installed_paths(dist_info: Path) -> list[str]:
@@ -31,7 +31,9 @@ def installed_paths(dist_info: Path) -> list[str]:
         return recorded or [str(path.relative_to(site)) for top in tops for path in (site / top).rglob("*")]
 
 
-def read_folder(folder: Path, paths: Sequence[str] | None = None, package: Package | None = None) -> Package:
+def read_folder(
+    folder: Path, paths: Sequence[str] | None = None, package: Package | None = None, *, with_code: bool = True
+) -> Package:
     """The files at `paths` below `folder`, or all of its files, as one package."""
     package = package or Package(name=folder.name)
     with limits.blaming(package.name or str(folder)):
@@ -40,7 +42,7 @@ def read_folder(folder: Path, paths: Sequence[str] | None = None, package: Packa
             paths, folder = [str(path.relative_to(folder.parent)) for path in folder.rglob("*")], folder.parent
         texts = {kind: _text(folder / path) for path in paths if (kind := declaration_kind(path))}
         declared = declared_needs(texts)
-        settled = declared.device == "cpu" or (bool(declared.sm) and not declared.unseen)
+        settled = not with_code or declared.device == "cpu" or (bool(declared.sm) and not declared.unseen)
         found = [_library(folder, path, with_code=not settled) for path in paths if may_be_elf(path, False)]
         return summarise(package, paths, texts, [library for library in found if library])
 
