@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -43,7 +44,7 @@ def variables_for(env: str | None) -> dict[str, str]:
 
 
 def run(argv: Sequence[str], variables: Mapping[str, str], machine: Callable[[], Machine]) -> Outcome:
-    """`machine` is called only after a failure, so that a good run pays for no probe."""
+    """`machine` is called only for a failure that is recognised, so that any other run pays for no probe."""
     explainer = Explainer()
     # Blocked before the relay's thread starts, so that only sigwaitinfo receives them.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
@@ -64,7 +65,12 @@ def run(argv: Sequence[str], variables: Mapping[str, str], machine: Callable[[],
         return Outcome(code)
     # A shell between us and the program reports its death as 128 + N.
     fatal = code - _SIGNALLED if code > _SIGNALLED else None
-    return Outcome(code, explainer.findings(machine(), signal_number=fatal))
+    findings = explainer.findings(signal_number=fatal)
+    if findings:
+        # A probe that fails must not cost the command its exit code.
+        with suppress(Exception):
+            findings = explainer.findings(machine())
+    return Outcome(code, findings)
 
 
 def _spawn(

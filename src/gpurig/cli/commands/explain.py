@@ -35,9 +35,9 @@ def command(
       python train.py 2>&1 | gpurig explain
       gpurig explain build.log --machine node.json
     """
-    machine = None if log_only else _machine(machine_files, root)
     if log_only and (machine_files or root):
         raise InputError("--log-only ignores the machine that --machine or --root gives.", "Leave one of them out.")
+    machine = None if log_only else _machine(machine_files, root)
     if STDIN in (files or [STDIN]) and sys.stdin and sys.stdin.isatty():
         output.progress("Paste the log, then press Ctrl-D.")
     report = explain_files(files or (STDIN,), machine)

@@ -31,10 +31,10 @@ def finding(
     return Finding(meant.cause, meant.severity, fill(meant.summary, values), lines, "\n".join(fix))
 
 
-def fill(text: str, values: Mapping[str, str]) -> str:
+def fill(text: str, values: Mapping[str, str], unknown: str = "unknown") -> str:
     """`{name:fallback}` is a value; a part in `[[ ]]` is left out unless the log gave all of its values."""
 
     def optional(part: re.Match[str]) -> str:
         return part[1] if all(name in values for name, _ in _FIELD.findall(part[1])) else ""
 
-    return _FIELD.sub(lambda field: values.get(field[1], field[2] or "unknown"), _OPTIONAL.sub(optional, text))
+    return _FIELD.sub(lambda field: values.get(field[1], field[2] or unknown), _OPTIONAL.sub(optional, text))

@@ -27,8 +27,8 @@ _PREFIXES = (
     r"(?:ERROR|WARNING|INFO) \d\d-\d\d(?= )",
     r"#\d{1,4} \d{1,6}\.\d{1,3}(?= )",  # BuildKit
     r"[\w.-]{1,60}[-_]\d{1,3} {1,40}\|",  # Compose
-    r"(?:\d{1,4}|[a-z][\w-]{0,30}\d):(?= )",  # srun --label, pdsh
-    r"NVRM:|>|E(?=   )",  # the NVIDIA module, a quoted post, pytest
+    r"(?:\d{1,4}|(?!cc1|lto1)[a-z][\w-]{0,30}\d):(?= )",  # srun --label, pdsh
+    r"NVRM:|>|\||E(?=   )",  # the NVIDIA module, a quoted post, an exception group, pytest
 )
 _PREFIX = re.compile(rf"\n(?:[ \t]{{0,40}}+(?:{'|'.join(_PREFIXES)})){{1,6}}+".encode())
 
@@ -39,6 +39,7 @@ def clean(text: bytes) -> bytes:
         text = _JSON_ESCAPE.sub(_unescape, text)
         # A notebook keeps its output as a list of strings.
         text = re.sub(rb'\n",?\s{0,40}"', b"\n", text)
+    text = text.replace(b"#012", b"\n")  # rsyslog's line break
     if b"&" in text:
         text = _ENTITY.sub(lambda entity: html.unescape(entity[0].decode()).encode(), text)
     text = _without_colour(text)

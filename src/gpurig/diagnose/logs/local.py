@@ -3,31 +3,47 @@
 from collections.abc import Callable, Mapping
 
 from gpurig.catalog.causes import Cause
-from gpurig.model.machine import Cuda, Machine, NvidiaDriver
+from gpurig.model.machine import Cuda, Gpu, Machine, NvidiaDriver
 from gpurig.model.versions import older
 from gpurig.model.wording import listed, size
 
 _VECTOR_FLAGS = ("sse4_2", "avx", "avx2", "fma", "avx512f")
 
 
+def _of(machine: Machine, vendor: str | None) -> list[Gpu]:
+    return [gpu for gpu in machine.gpus or () if gpu.vendor == vendor]
+
+
+def _only(machine: Machine, vendor: str, other: str) -> bool:
+    cards = [gpu for gpu in _of(machine, vendor) if not gpu.integrated]
+    return bool(cards) and not _of(machine, other) and not _of(machine, None)
+
+
+def _unbound(machine: Machine, vendor: str, rival: str) -> bool:
+    gpus = _of(machine, vendor)
+    return bool(gpus) and all(gpu.driver in (None, rival) for gpu in gpus)
+
+
+def _x86_flags(machine: Machine) -> set[str]:
+    return set(machine.cpu.flags or ()) if machine.cpu.arch in (None, "x86_64") else set()
+
+
+# Each holds only where it is known: an unknown field gives neither a clue nor its opposite.
+CLUES: dict[str, Callable[[Machine], bool]] = {
+    "only-amd": lambda machine: _only(machine, "amd", "nvidia"),
+    "only-nvidia": lambda machine: _only(machine, "nvidia", "amd"),
+    "igpu-beside": lambda machine: {gpu.integrated for gpu in _of(machine, "amd")} >= {True, False},
+    "nvidia-unbound": lambda machine: _unbound(machine, "nvidia", "nouveau"),
+    "amd-unbound": lambda machine: _unbound(machine, "amd", "radeon"),
+    "no-avx": lambda machine: bool(_x86_flags(machine)) and "avx" not in _x86_flags(machine),
+    "every-avx": lambda machine: _x86_flags(machine) >= set(_VECTOR_FLAGS),
+    "no-access": lambda machine: machine.gpu_access is False,
+    "container": lambda machine: machine.container is True,
+}
+
+
 def clues(machine: Machine) -> set[str]:
-    """Only what is known: an unknown field gives neither a clue nor its opposite."""
-    gpus = machine.gpus or ()
-    vendors = {gpu.vendor for gpu in gpus}
-    all_named = machine.gpus is not None and None not in vendors
-    amd = [gpu for gpu in gpus if gpu.vendor == "amd"]
-    nvidia = [gpu for gpu in gpus if gpu.vendor == "nvidia"]
-    holds = {
-        "only-amd": all_named and bool(amd) and not nvidia and not all(gpu.integrated for gpu in amd),
-        "only-nvidia": all_named and bool(nvidia) and not amd,
-        "has-gpu": bool(nvidia) or any(not gpu.integrated for gpu in amd),
-        "igpu-beside": {gpu.integrated for gpu in amd} >= {True, False},
-        "nvidia-unbound": bool(nvidia) and all(gpu.driver in (None, "nouveau") for gpu in nvidia),
-        "amd-unbound": bool(amd) and all(gpu.driver in (None, "radeon") for gpu in amd),
-        "no-access": machine.gpu_access is False,
-        "container": machine.container is True,
-    }
-    return {f"machine:{name}" for name, true in holds.items() if true}
+    return {f"machine:{name}" for name, holds in CLUES.items() if holds(machine)}
 
 
 def _gpus(machine: Machine) -> str | None:

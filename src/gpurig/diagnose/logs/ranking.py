@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from gpurig.catalog.causes import Strength, causes
+from gpurig.catalog.causes import Strength, causes, signatures
 from gpurig.diagnose.logs import advice, local
 from gpurig.diagnose.logs.meaning import Meaning, clues, context, meaning
 from gpurig.diagnose.logs.scanner import Hit
@@ -23,7 +24,10 @@ class _Suspect(Struct):
 
 
 def rank(hits: Sequence[Hit], machine: Machine | None) -> tuple[Finding, ...]:
-    suspects = _suspects(hits, clues(hits) | (local.clues(machine) if machine else set()))
+    known = clues(hits)
+    if machine and not _is_clear(hits, known):
+        known |= local.clues(machine)
+    suspects = _suspects(hits, known)
     elsewhere = context(hits)
     findings: list[Finding] = []
     while suspects:
@@ -38,12 +42,21 @@ def rank(hits: Sequence[Hit], machine: Machine | None) -> tuple[Finding, ...]:
     return tuple(sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity)))
 
 
+def _is_clear(hits: Sequence[Hit], known: set[str]) -> bool:
+    """A log that names its cause is taken at its word, whatever machine it is read on."""
+    meant = filter(None, (meaning(hit, known) for hit in hits))
+    return any(one.severity == "error" and one.strength == "sure" and not one.rivals for one in meant)
+
+
 def _suspects(hits: Sequence[Hit], known: set[str]) -> list[_Suspect]:
     """One for each cause, the gravest and surest first, then in the log's order."""
     by_meaning = defaultdict(list)
+    bug_at = max((hit.position for hit in hits if signatures()[hit.signature].clue == "program-error"), default=-1)
     for hit in hits:
         if meant := meaning(hit, known):
-            by_meaning[meant].append(hit)
+            # The program outlived a vague complaint and then met a bug of its own.
+            outlived = meant.severity == "error" and (meant.strength == "symptom" or bool(meant.rivals))
+            by_meaning[replace(meant, severity="warning") if outlived and hit.position < bug_at else meant].append(hit)
     suspects: dict[object, _Suspect] = {}
     for meant in sorted(by_meaning, key=_weight):
         # Each harmless message has a reason of its own for being so.

@@ -59,20 +59,23 @@ def _last_break(text: bytes) -> int:
     for mark in (b"\n", b"\r", b" "):
         if (found := text.rfind(mark, len(text) // 2)) >= 0:
             return found + 1
-    return len(text)
+    # Not inside a character, which would make the whole line pass for another encoding.
+    return next((at for at in range(len(text), len(text) - 64, -1) if text[at - 1 : at].isascii()), len(text))
 
 
 def _as_utf8(text: bytes) -> bytes:
-    """A build log mixes the encodings of the programs that wrote it, so each odd line is judged alone."""
+    """A build log mixes the encodings of the programs that wrote it, so only the lines that are not UTF-8 change."""
+    if _is_utf8(text):
+        return text
+    lines = text.splitlines(keepends=True)
+    odd = {line for line in lines if not _is_utf8(line)}
+    legacy = "gb18030" if any(map(_IDEOGRAPHS.search, odd)) else "cp1252"
+    return b"".join(line.decode(legacy, errors="replace").encode() if line in odd else line for line in lines)
+
+
+def _is_utf8(text: bytes) -> bool:
     try:
         text.decode()
     except UnicodeDecodeError:
-        return b"".join(line if line.isascii() else _recode(line) for line in text.splitlines(keepends=True))
-    return text
-
-
-def _recode(line: bytes) -> bytes:
-    encoding = sniff_encoding(line)
-    if encoding not in ("utf-8", "utf-8-sig") and not (encoding == "gb18030" and _IDEOGRAPHS.search(line)):
-        encoding = "cp1252"
-    return line.decode(encoding, errors="replace").encode()
+        return False
+    return True

@@ -110,9 +110,13 @@ def _around(text: bytes, match: re.Match[bytes]) -> str:
     """The line that holds the match, cut short where it runs on."""
     start, last = _line_start(text, match.start()), match.start() + len(match[0].rstrip())
     rest, ended, _ = text[last : last + _EVIDENCE_MARGIN].partition(b"\n")
-    before = "…" if start and text[start - 1 : start] != b"\n" else ""
-    after = "" if ended or last + len(rest) == len(text) else "…"
-    return before + _words(text[start:last] + rest) + after
+    lead = text[start : match.start()]
+    # Cut at whole words: half of an address would hide its password from redaction.
+    if start and text[start - 1 : start] != b"\n":
+        lead = "…".encode() + lead.partition(b" ")[2]
+    if not ended and last + len(rest) < len(text):
+        rest = rest.rpartition(b" ")[0] + "…".encode()
+    return _words(lead + text[match.start() : last] + rest)
 
 
 def _words(text: bytes) -> str:

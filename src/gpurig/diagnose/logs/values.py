@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from gpurig.catalog.cuda import toolkit, toolkits
 from gpurig.diagnose.logs.scanner import Hit
-from gpurig.model.versions import number
+from gpurig.model.versions import number, within
 from gpurig.model.wording import listed
 
 _MOST_LISTED = 5
@@ -22,10 +23,26 @@ def values_of(hits: Sequence[Hit], context: Mapping[str, str]) -> dict[str, str]
     for name in ("have", "need"):
         if as_tuple := values.get(f"{name}_tuple"):
             values[name] = as_tuple.replace(" ", "").replace(",", ".")
+    if "glibc_tag" in values:
+        values["host_glibc"] = values["glibc_tag"].replace("_", ".")
     if "cuda_code" in values:  # as cuDriverGetVersion gives it: 11040 is 11.4
         major, rest = divmod(int(values["cuda_code"]), 1000)
         values["driver_cuda"] = f"{major}.{rest // 10}"
+    if "cuda" in values and (needed := toolkit(values["cuda"])):
+        values["cuda_driver"] = needed.paired
+    sm = "".join(filter(str.isdigit, next(iter(seen["sm"] or seen["cc"]), "")))
+    if sm and (span := _toolkits_for(sm)):
+        values["sm_cuda"] = span
     return values
+
+
+def _toolkits_for(sm: str) -> str | None:
+    serving = [row for row in toolkits() if within(sm, row.sm)]
+    if not serving or len(serving) == len(toolkits()):
+        return None
+    if serving[-1] is toolkits()[-1]:
+        return f"CUDA {serving[0].version} or newer"
+    return f"CUDA {serving[-1].version} or older"
 
 
 def _merged(name: str, found: list[str]) -> str:
