@@ -105,6 +105,13 @@ def test_run_forwards_signals(name: str) -> None:
         assert process.wait(60) == 7
 
 
+def test_run_does_not_hide_lost_output() -> None:
+    with Path("/dev/full").open("wb") as full:
+        done = subprocess.run([*GPURIG, "run", "--", "echo", "result"], stdout=full, stderr=subprocess.PIPE)
+    assert done.returncode == 1
+    assert b"[disk-full]" in done.stderr
+
+
 def test_run_keeps_a_terminal() -> None:
     ours, theirs = pty.openpty()
     script = "test -t 0 && test -t 1 && test -t 2 && echo terminal"

@@ -75,5 +75,16 @@ def test_pip(tmp_path: Path, wanted: str) -> None:
     assert cause_of(*PIP, wanted, cwd=tmp_path) == "no-matching-wheel"
 
 
+@pytest.mark.parametrize(
+    ("wanted", "cause"),
+    [("torch==9.0", "no-matching-wheel"), ("absent", "no-matching-wheel"), ("cut", "download-failed")],
+)
+def test_uv(tmp_path: Path, wanted: str, cause: str) -> None:
+    (tmp_path / "torch-9.0-cp27-cp27m-win32.whl").touch()
+    (tmp_path / "cut-1.0-py3-none-any.whl").touch()
+    uv = (sys.executable, "-m", "uv", "pip", "install", "--no-config", "--no-cache", "--dry-run", "--no-index")
+    assert cause_of(*uv, "--python", sys.executable, "--find-links", ".", wanted, cwd=tmp_path) == cause
+
+
 def test_full_disk(tmp_path: Path) -> None:
     assert cause_of("dd", "if=/dev/zero", "of=/dev/full", "count=1", cwd=tmp_path) == "disk-full"

@@ -1,5 +1,6 @@
 """Carry a child's stdout and stderr to ours, byte for byte, and show them to a reader on the way."""
 
+import errno
 import fcntl
 import os
 import select
@@ -28,6 +29,7 @@ class Relay:
 
     def __init__(self, new_reader: Callable[[], Reader]) -> None:
         self.child_ends: dict[int, int] = {}  # by the descriptor that each is to become
+        self.write_error: OSError | None = None  # output was lost, and not because its reader left
         self._channels: dict[int, _Channel] = {}
         self._thread = threading.Thread(target=self._carry, daemon=True)
         for target in filter(_is_open, (1, 2)):
@@ -75,12 +77,16 @@ class Relay:
 
     def _copy(self, ours: int) -> None:
         channel = self._channels[ours]
-        try:
+        data = b""
+        with suppress(OSError):  # a pseudo-terminal's way to end
             data = os.read(ours, _CHUNK)
+        try:
             _write_all(channel.target, data)
-        except OSError:
-            # A pseudo-terminal's way to end, or our own reader has gone: closing tells the child, as SIGPIPE.
+        except OSError as error:
+            # Closing the channel tells the child, as SIGPIPE.
             data = b""
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                self.write_error = error
         if not data:
             del self._channels[ours]
             os.close(ours)

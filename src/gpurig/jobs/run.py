@@ -61,6 +61,11 @@ def run(argv: Sequence[str], variables: Mapping[str, str], machine: Callable[[],
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     code = _SIGNALLED - status if status < 0 else status
+    if relay.write_error:
+        # The command wrote to the relay, so it could not notice this itself.
+        cause = "disk-full" if relay.write_error.errno in (errno.ENOSPC, errno.EDQUOT) else "output-lost"
+        summary = f"The command's output could not be written: {relay.write_error.strerror}."
+        return Outcome(code or 1, (Finding(cause, "error", summary, fix="Send it somewhere else."),))
     if code in (0, _SIGNALLED + signal.SIGPIPE) or stopped:
         return Outcome(code)
     # A shell between us and the program reports its death as 128 + N.
