@@ -53,7 +53,7 @@ def row(pci_id: str, chip: Chip, listed: str, revisions: dict[str, str]) -> str:
     bracketed = found[1] if (found := re.search(r"\[(.*)\]", listed)) else ""
     names = dict.fromkeys([*expanded(bracketed), *revisions.values()])
     products = [name for name in names if name and not NOT_A_PRODUCT.search(name)]
-    shown = bracketed if products and bracketed else " / ".join(products) or chip.code
+    shown = bracketed if products and bracketed else " / ".join(products) or listed.partition(" [")[0] or chip.code
     by_revision = "|".join(f"{revision}={name}" for revision, name in revisions.items())
     return "\t".join((pci_id, chip.code, shown, "|".join(products), by_revision)).rstrip()
 

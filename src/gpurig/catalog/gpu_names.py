@@ -9,7 +9,7 @@ from gpurig.catalog.chips import Chip, borrowed_names, chip_leading, chips
 from gpurig.catalog.gpu_ids import devices
 
 _VENDOR_WORDS = {
-    "nvidia": r"nvidia|geforce|quadro|tesla|titan|grid|[gr]tx(?:\d+\w*)?",
+    "nvidia": r"nvidia|geforce|quadro|tesla|titan|grid|nvgpu|[gr]tx(?:\d+\w*)?",
     "amd": r"amd|ati|radeon|instinct|firepro|advanced micro devices|rx ?\d{3,4}\w*|gfx\d\w+",
     "intel": r"intel",
 }
@@ -52,7 +52,8 @@ def _products() -> tuple[_Product, ...]:
 def chips_named(name: str, vendor: str | None = None) -> frozenset[Chip]:
     """Empty for a name that the catalog does not know."""
     vendor = vendor or vendor_named(name)
-    chip = chip_leading(name)
+    # Board makers use some of the code names too: a "Strix RX 580" is no Strix.
+    chip = None if re.search(r"(?i)\b(?:radeon|rx)", name.partition("[")[0]) else chip_leading(name)
     if chip and vendor in (None, chip.vendor) and not is_cut_short(name):
         return frozenset({chip})
     products = [product for product in _products() if vendor in (None, product.chip.vendor)]

@@ -1,6 +1,7 @@
 """Readers of a machine file's values. Each takes a value as people write it, or says what it expected."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 
@@ -27,12 +28,26 @@ def text(value: object) -> str:
 
 
 def lower(value: object) -> str:
-    return text(value).lower()
+    """A keyword, even one typed in full-width letters or with a full stop."""
+    return unicodedata.normalize("NFKC", text(value)).lower().rstrip(".")
+
+
+def os_id(value: object) -> str:
+    """The ID of os-release. A name such as "Linux Mint" stands for it."""
+    from gpurig.catalog.os_names import os_named
+
+    written = lower(value)
+    if re.fullmatch(r"[a-z0-9._-]+", written):
+        return written
+    named = os_named(written)
+    if not named or not named.id or named.version:
+        raise Expected('the ID in /etc/os-release, such as "ubuntu", with the release in "version"')
+    return named.id
 
 
 def spelled(spell: Callable[[str], str | None], example: str) -> Reader:
     def read(value: object) -> str:
-        if not (isinstance(value, str) and (found := spell(value.strip()))):
+        if not (isinstance(value, str) and (found := spell(unicodedata.normalize("NFKC", value).strip().rstrip(".")))):
             raise Expected(example)
         return found
 

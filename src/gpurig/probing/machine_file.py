@@ -15,7 +15,7 @@ from gpurig.probing.file_values import Expected, Reader, dotted, lower, one_of, 
 from gpurig.probing.lenient_json import Pairs
 
 SCHEMA = Machine().schema
-_UNKNOWN = ("", "unknown", "n/a", "?", "-")
+_UNKNOWN = ("", "unknown", "n/a", "na", "nan", "?", "-")
 _NULLABLE = ("driver", "nvidia", "cuda", "rocm")  # null says "there is none"; elsewhere it says "unknown"
 
 
@@ -39,7 +39,7 @@ _GPU: dict[str, Reader | _Section] = {
     "kfd": truth,
 }
 _OS: dict[str, Reader | _Section] = {
-    "id": lower,
+    "id": values.os_id,
     "version": values.os_version,
     "like": words(),
     "codename": lower,
@@ -105,13 +105,17 @@ def parse(content: str, origin: str) -> Machine:
 def _check_schema(document: Pairs) -> None:
     """Before anything else, since a newer schema's keys would look misspelt."""
     for key, value in document:
-        if _key(key) == "schema" and isinstance(schema := _value(value, values.count, "schema"), int):
-            if schema > SCHEMA:
-                raise _Problem(f"the schema is {schema}, and this gpurig reads schema {SCHEMA}", "Upgrade gpurig.")
+        schema = _value(value, values.count, "schema") if _key(key) == "schema" and not _is_unknown(value) else 0
+        if isinstance(schema, int) and schema > SCHEMA:
+            raise _Problem(f"the schema is {schema}, and this gpurig reads schema {SCHEMA}", "Upgrade gpurig.")
 
 
 def _key(key: str) -> str:
     return re.sub(r"[\s-]+", "_", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-zA-Z])", "_", key.strip())).lower()
+
+
+def _is_unknown(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in _UNKNOWN)
 
 
 def _object(pairs: Pairs, section: _Section, path: str) -> dict[str, object]:
@@ -125,10 +129,8 @@ def _object(pairs: Pairs, section: _Section, path: str) -> dict[str, object]:
             raise _Problem(
                 f'"{path}{written[:60]}" is not a known key', did_you_mean(key, section.fields, 0.7) or known
             )
-        if isinstance(value, str) and value.strip().lower() in _UNKNOWN:
-            continue
-        absent = value is None or (key in _NULLABLE and str(value).strip().lower() in ("none", "null", "false"))
-        if absent and key not in _NULLABLE:
+        absent = key in _NULLABLE and str(value).strip().lower() in ("none", "null", "false")
+        if not absent and _is_unknown(value):
             continue
         found = None if absent else _value(value, section.fields[key], path + key)
         if read.setdefault(key, found) != found:
