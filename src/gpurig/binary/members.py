@@ -9,7 +9,7 @@ from gpurig.binary import elf, limits
 from gpurig.binary.archive import Member
 from gpurig.binary.data import FileData
 from gpurig.binary.elf_file import Library, read_head, read_whole
-from gpurig.binary.targets import VENDOR_LIBRARY
+from gpurig.binary.targets import is_vendors
 from gpurig.binary.unpack import Unpacked
 from gpurig.model.needs import Needs
 
@@ -46,7 +46,7 @@ def read_framework(
         return _read(archive, member, _Depth(sample=counts[0], budget=most) if counts and open_targets else _Depth())
 
     found = {member: library for member, library in zip(members, pool.map(first_pass, members), strict=True) if library}
-    own = [member for member in found if not VENDOR_LIBRARY.match(_name(member))]
+    own = [member for member in found if not is_vendors(member.name)]
 
     def promise(member: Member) -> tuple[int, int]:
         """TensorFlow's operator libraries from the smallest; then large ones whose data may come before their code."""
@@ -67,7 +67,7 @@ def read_framework(
 
 def read_undeclared(archive: FileData, members: Sequence[Member], pool: Executor, budget: int | None) -> list[Library]:
     """A package's own libraries are searched for code, and a vendor's only if it has no others."""
-    own = [member for member in members if not VENDOR_LIBRARY.match(_name(member))] or members
+    own = [member for member in members if not is_vendors(member.name)] or members
     depths, planned = dict.fromkeys(members, _Depth()), archive.spent
     for member in sorted(own, key=lambda member: member.packed_size):
         planned += member.packed_size

@@ -11,7 +11,7 @@ from gpurig.binary.declared import declared_needs, in_order, is_framework
 from gpurig.binary.elf_file import Library
 from gpurig.binary.hip import SPIRV
 from gpurig.binary.metadata import Package, python_span
-from gpurig.binary.targets import VENDOR_LIBRARY, Targets, kpack_targets, package_targets, rocblas_targets
+from gpurig.binary.targets import Targets, is_vendors, kpack_targets, package_targets, rocblas_targets
 from gpurig.model.needs import Device, Needs
 
 _SHARED_OBJECT = re.compile(r"\.so(\.\d[\w.]*)?$")
@@ -40,9 +40,10 @@ def summarise(package: Package, paths: Sequence[str], texts: Mapping[str, str], 
     libraries = [library for library in found if library.arch == arch]
     evidence: dict[str, str] = {}
     declared = declared_needs(texts)
-    targets = package_targets(libraries)
+    own = [library for library in libraries if not is_vendors(library.path)] or libraries
+    targets = package_targets(own)
     kpacks = tuple(dict.fromkeys(pattern for library in libraries for pattern in library.kpacks))
-    needs = _with_targets(declared, targets, libraries, paths, kpacks)
+    needs = _with_targets(declared, targets, own, paths, kpacks)
     needs = _with_toolkit(needs, package, libraries, targets)
     needs = _with_host(needs, libraries, evidence)
     needs = _with_environment(needs, package, libraries, paths, framework=is_framework(texts))
@@ -64,7 +65,7 @@ def _architecture(package: Package, libraries: Sequence[Library]) -> str | None:
 
 
 def _with_targets(
-    needs: Needs, targets: Targets, libraries: Sequence[Library], paths: Sequence[str], kpacks: tuple[str, ...]
+    needs: Needs, targets: Targets, own: Sequence[Library], paths: Sequence[str], kpacks: tuple[str, ...]
 ) -> Needs:
     def named(prefix: str) -> tuple[str, ...]:
         return in_order([target.removeprefix(prefix) for target in targets.common if target.startswith(prefix)])
@@ -73,9 +74,6 @@ def _with_targets(
         return needs
     if needs.sm or needs.ptx:
         return replace(needs, ptx=named("compute_"), unseen=()) if needs.unseen and targets.common else needs
-    own = [library for library in libraries if not VENDOR_LIBRARY.match(library.name)] or libraries
-    if needs.device and not any(library in own for library in targets.libraries):
-        targets = Targets()  # a framework's reach is not that of a library that it bundles
     gfx = in_order([target for target in targets.common if target.startswith(("gfx", SPIRV))])
     gfx = gfx or kpack_targets(paths, kpacks or ("@GFXARCH@.kpack",))
     sm, ptx = named("sm_"), named("compute_")

@@ -14,6 +14,7 @@ VENDOR_LIBRARY = re.compile(
     r"|npp|[nr]ccl\b|roc(blas|fft|rand|solver|sparse|alution|tracer|profiler|m_|m-)|hip(blas|fft|rand|solver|sparse|rtc)"
     r"|amd(hip|_comgr)|hsa-|MIOpen|magma|aotriton)"
 )
+_VENDOR_FOLDER = re.compile(r"(^|/)(nvidia|cupti|third_party/cuda)/")
 _NEARLY_ALL = 0.75  # of the count of the most common target
 _STRAY = 0.1  # of the same; also the least share of kernels that a main library has
 _KERNEL_FILE = re.compile(r"[_-](gfx[0-9a-f]+(?:(?:-\d)?-generic)?)(?![0-9A-Za-z])")
@@ -23,6 +24,11 @@ class Targets(NamedTuple):
     common: frozenset[str] = frozenset()
     partial: frozenset[str] = frozenset()
     libraries: tuple[Library, ...] = ()  # those that decided it
+
+
+def is_vendors(path: str) -> bool:
+    """Whether NVIDIA or AMD built this file. Its targets say nothing about a package that merely bundles it."""
+    return bool(VENDOR_LIBRARY.match(path.rpartition("/")[2]) or _VENDOR_FOLDER.search(path))
 
 
 def package_targets(libraries: Sequence[Library]) -> Targets:

@@ -71,10 +71,12 @@ def _fit_findings(needs: Needs, setting: Setting) -> Iterator[Finding]:
         ptx=needs.ptx + partial("compute_") + (needs.sm if "ptx" in needs.unseen else ()),
         gfx=needs.gfx + tuple(target for target in needs.partial if not target.startswith(("sm_", "compute_"))),
     )
-    hopeless = any(finding.cause == _NO_KERNELS for finding in fit(at_best, setting.machine).findings)
+    hopeless = [finding for finding in fit(at_best, setting.machine).findings if finding.cause == _NO_KERNELS]
     for finding in fit(needs, setting.machine, python=setting.python).findings:
-        if finding.cause != _NO_KERNELS or hopeless:
+        if finding.cause != _NO_KERNELS or (hopeless and "ptx" not in needs.unseen):
             yield finding
+        elif hopeless:
+            yield from (replace(each, evidence=(f"cubins: {' '.join(needs.sm)}",)) for each in hopeless)
         elif "ptx" in needs.unseen:
             yield doubt(f"{finding.summary} Whether it has PTX lies too deep in the file to read.")
         else:

@@ -1,0 +1,3 @@
+from tests.net.server import server
+
+__all__ = ["server"]
