@@ -53,9 +53,12 @@ def chips_named(name: str, vendor: str | None = None) -> frozenset[Chip]:
     """Empty for a name that the catalog does not know."""
     vendor = vendor or vendor_named(name)
     # Board makers use some of the code names too: a "Strix RX 580" is no Strix.
-    chip = None if re.search(r"(?i)\b(?:radeon|rx)", name.partition("[")[0]) else chip_leading(name)
-    if chip and vendor in (None, chip.vendor) and not is_cut_short(name):
+    code, bracket, bracketed = name.partition("[")
+    chip = None if re.search(r"(?i)\b(?:radeon|rx)", code) else chip_leading(name)
+    if chip and vendor in (None, chip.vendor) and not is_cut_short(code):
         return frozenset({chip})
+    if bracket and (found := chips_named(bracketed.rstrip("]").replace("[", " "), vendor)):
+        return found
     products = [product for product in _products() if vendor in (None, product.chip.vendor)]
     words = _words(_ELLIPSIS.sub("", name))[:_LONGEST_NAME]
     if is_cut_short(name) and words:

@@ -7,7 +7,7 @@ _LONGEST_LINE = 6000  # a flags line is under half of this; the cap keeps every 
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _TAGS = re.compile(r"(?i)</?(?:pre|code|details|summary|p|b|font|span)\b[^<>\n]{0,200}>")
 _QUOTING = re.compile(r"^(?: {0,3}> ?)+")
-_LOOKALIKES = str.maketrans("\xa0\u2007\u202f\u3000│┃：“”", '    ||:""', "\u200b\ufeff`™®")
+_LOOKALIKES = str.maketrans("\xa0\u2007\u202f\u3000│┃：“”", '    ||:""', "\0\u200b\ufeff`™®")
 
 
 def cleaned(text: str) -> str:

@@ -20,7 +20,7 @@ def read(text: str) -> Iterator[View]:
         yield View(Machine(os=Os(kernel=platform[1]), cpu=Cpu(arch=platform[2]), wsl=wsl))
     if glibc := _glibc(text):
         yield View(Machine(os=Os(glibc=glibc, libc="glibc")))
-    cudnn = set(re.findall(r"(?m)^/\S+/libcudnn\.so\.(\d+\.\d+\.\d+)$", text))
+    cudnn = set(re.findall(r"(?m)^ */\S+/libcudnn\.so\.(\d+\.\d+\.\d+)$", text))
     cuda = Cuda(
         version=first(r"CUDA runtime version *: (\d+\.\d+)", text), cudnn=cudnn.pop() if len(cudnn) == 1 else None
     )

@@ -44,7 +44,8 @@ def _flags(start: re.Match[str], text: str) -> tuple[str, ...] | None:
         lines.append(more[1])
         end = more.end()
     listed = _unwrapped(lines)[start.start("flags") - start.start() :]
-    flags = tuple(dict.fromkeys(re.findall(r"[a-z0-9_]+", listed)))
+    # Whatever is not a flag ends the list, and the test below then finds it short.
+    flags = tuple(dict.fromkeys(re.split(r"[^a-z0-9_ \t]", listed)[0].split()))
     if flags[0] == "fp" or _WHEELS_ASK_FOR.issubset(flags):
         return flags
     return None if _CUT.search(listed) or not _reaches_its_end(flags) else flags
@@ -69,7 +70,8 @@ def _unwrapped(lines: list[str]) -> str:
             inside_word = not (head in _KNOWN and tail in _KNOWN)
         else:
             cut_at_column = at_column and len(above) == width and below[indent] != " "
-            inside_word = cut_at_column or bool(re.match(r"_|\d(?!dnow)", tail))
+            whole_word = any(len(word) > 2 and word in _KNOWN for word in (head, tail))
+            inside_word = (cut_at_column and not whole_word) or bool(re.match(r"_|\d(?!dnow)", tail))
         joined += ("" if inside_word else " ") + below.strip()
     return joined
 

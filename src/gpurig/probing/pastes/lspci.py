@@ -76,9 +76,9 @@ def _lines(text: str) -> Iterator[_Entry]:
 
 
 def _records(text: str) -> Iterator[_Entry]:
-    parts = re.split(rf"(?m)^(?:Slot|Device):[ \t]+({ADDRESS})$", text)
+    parts = re.split(rf"(?m)^ *(?:Slot|Device):[ \t]+({ADDRESS})$", text)
     for address, record in zip(parts[1::2], parts[2::2], strict=True):
-        fields = dict(reversed(re.findall(r"(?m)^(\w+):[ \t]+(.*)", record[:2000])))
+        fields = dict(reversed(re.findall(r"(?m)^ *(\w+):[ \t]+(.*)", record[:2000])))
         description = f"{_joined(fields.get('Vendor', ''), fields.get('Device', ''))} (rev {fields.get('Rev')})"
         details = [f"Kernel driver in use: {fields['Driver']}"] if "Driver" in fields else []
         details += ["Kernel modules:"] if "Module" in fields else []

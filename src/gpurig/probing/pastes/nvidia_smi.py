@@ -132,7 +132,8 @@ def _by_shape(cells: list[str]) -> dict[str, str]:
     }
     if not 1 < len(cells) < 20 or not any(re.fullmatch(rf"\d+ MiB|\d{{3}}\.\d+\.\d+|{_UUID}", cell) for cell in cells):
         return {}
-    return {column: cell for column, shape in shapes.items() for cell in cells if re.fullmatch(shape, cell)}
+    row = {column: cell for column, shape in shapes.items() for cell in cells if re.fullmatch(shape, cell)}
+    return row if "name" in row else {}
 
 
 def _is_gpu_row(row: dict[str, str]) -> bool:
