@@ -79,8 +79,8 @@ class Listing:
         if stored and stored.files and not self.rows:
             raise InputError(f"The index lists no wheels of {name}, so its rows are kept.", "Check --index.")
 
-    def unmeasured(self) -> list[tuple[tuple[bool, int], str]]:
-        """With their rank: x86_64 first, and one file of every release before a second of any."""
+    def unmeasured(self) -> list[tuple[tuple[bool, bool, int], str]]:
+        """With their rank: one file of every release before a second of any, and x86_64 first."""
         seen: Counter[tuple[str, bool]] = Counter()
         waiting, newest_first = [], list(self.rows.values())[::-1]
         for row in sorted(newest_first, key=lambda row: row.needs is None):
@@ -88,7 +88,8 @@ class Listing:
             # The files of one TensorFlow 1 release differ, so none of them speaks for another.
             alone = self.name.startswith("tensorflow") and row.version.startswith("1.")
             if row.needs is None and row.filename.endswith(".whl"):
-                waiting.append(((arm, min(seen[row.version, arm], 1 if alone else 99) * 2 - alone), row.filename))
+                siblings = seen[row.version, arm]
+                waiting.append(((siblings > 0 and not alone, arm, siblings), row.filename))
             seen[row.version, arm] += 1
         return waiting
 

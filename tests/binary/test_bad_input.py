@@ -131,6 +131,11 @@ def test_a_wrong_checksum_names_the_member():
         read_wheel(io.BytesIO(packed), "x.whl")
 
 
+def test_absurd_numbers_in_declarations_are_ignored():
+    files = {**torch_files(), "torch/version.py": f"hip = '{'9' * 5000}'"}
+    assert read_wheel(io.BytesIO(wheel(files)), "x.whl").needs.rocm is None
+
+
 def test_a_bomb_is_refused_in_little_memory():
     bomb = wheel({"demo/_C.so": library("plain") + bytes(80 << 20)})
     tracemalloc.start()

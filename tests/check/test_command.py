@@ -31,8 +31,9 @@ def check(server, tmp_path, capsys, monkeypatch):
     """Runs the command for a described machine, with the loopback server as the index."""
     monkeypatch.chdir(tmp_path)
 
-    def run(*arguments, gpu="sm_86", glibc="2.39", flags=("avx",), arch="x86_64", text=False):
-        gpus = [{"vendor": "nvidia" if gpu.startswith("sm") else "amd", "arch": gpu}]
+    def run(*arguments, gpu="sm_86", glibc="2.39", flags=("avx",), arch="x86_64", driver=None, text=False):
+        gpus = [{"vendor": "nvidia" if "sm" in each else "amd", "arch": each, "driver": driver} for each in gpu.split()]
+        gpus = gpus if driver else [{key: each[key] for key in ("vendor", "arch")} for each in gpus]
         machine = {"os": {"glibc": glibc}, "cpu": {"arch": arch, "flags": flags}, "gpus": gpus}
         (tmp_path / "machine.json").write_text(json.dumps(machine))
         options = ["--machine", "machine.json", "--mirror", f"pypi={server.url}/simple"] + ["--json"] * (not text)
@@ -61,6 +62,16 @@ def test_every_mismatch_is_reported(check, tmp_path):
     assert (answer["code"], answer["verdict"]) == (1, "fails")
     assert answer["errors"] == ["glibc-too-old", "python-abi-mismatch", "gpu-arch-not-in-build"]
     assert answer["findings"][0]["evidence"] == ["read from demo/libx.so"]
+
+
+def test_a_weaker_gpu_or_a_missing_driver_is_a_warning(check):
+    def warnings(**machine):
+        answer = check(cuda_library(AMPERE), **machine)
+        assert answer["verdict"] == "fits"
+        return [finding["cause"] for finding in answer["findings"]]
+
+    assert warnings(gpu="sm_35 sm_86") == ["gpu-arch-not-in-build"]
+    assert warnings(driver="nouveau") == ["wrong-driver"]
 
 
 def test_libraries(check):
@@ -194,6 +205,7 @@ def test_an_environment_and_an_extension_against_its_torch(check, tmp_path):
         (["."], "holds no wheel"),
         (["demo=1"], "not a file, a folder, a URL or a requirement"),
         (["torhc"], "no package named torhc"),
+        (["~nobody-at-all/x.whl"], "No such file"),
         (["demo-1.tar.gz"], "source archive"),
         (["torch", "--python", "eleven"], "not a Python version"),
         ([], "no environment"),

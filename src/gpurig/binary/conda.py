@@ -82,7 +82,8 @@ def _files(data: FileData, filename: str) -> Iterator[tuple[tarfile.TarInfo, IO[
     try:
         for stream in _tars(data, filename):
             with tarfile.open(fileobj=stream, mode="r|", tarinfo=_Entry, bufsize=1 << 16) as tar:
-                for entry in tar:
+                while entry := tar.next():
+                    tar.members.clear()  # type: ignore[attr-defined]  # or it keeps every entry
                     unpacked += entry.size
                     limits.refuse_bomb(unpacked, data.size)
                     yield entry, tar.extractfile(entry) if entry.isfile() else None

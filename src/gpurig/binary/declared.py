@@ -32,6 +32,7 @@ def is_framework(texts: Mapping[str, str]) -> bool:
 
 def declared_needs(texts: Mapping[str, str]) -> Needs:
     """`texts` maps each kind of declaration to its file's text."""
+    texts = {kind: re.sub(r"\d{20,}", "", text) for kind, text in texts.items()}  # no version is that long
     if "torch" in texts or "torch-flags" in texts:
         return _torch(texts.get("torch", ""), texts.get("torch-flags", ""))
     if "tensorflow" in texts:

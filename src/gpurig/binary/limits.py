@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from gpurig.model.errors import InputError
 
 MEMBERS = 500_000
+LIBRARIES = 10_000
 DIRECTORY_BYTES = 64 << 20
 MEMBER_BYTES = 16 << 30
 TEXT_BYTES = 8 << 20
@@ -26,7 +27,6 @@ def at_most(count: int, limit: int, what: str) -> int:
 
 
 def refuse_bomb(size: int, packed_size: int) -> None:
-    at_most(size, MEMBER_BYTES, "the unpacked size")
     if size > _RATIO_FROM_BYTES:
         at_most(size // max(packed_size, 1), _RATIO, "the compression ratio")
 
@@ -38,8 +38,10 @@ def blaming(name: str) -> Iterator[None]:
     except MalformedError as error:
         raise InputError(f"Cannot read {name}: {error}.", "Download or build it again.") from None
     except OSError as error:
+        if error.errno is None:  # how bz2 reports bad data
+            raise InputError(f"Cannot read {name}: it is corrupt.", "Download or build it again.") from None
         fix = "Check its permissions, and that TMPDIR has room for its largest library."
-        raise InputError(f"Cannot read {name}: {error.strerror or error}.", fix) from None
+        raise InputError(f"Cannot read {name}: {error.strerror}.", fix) from None
 
 
 @contextmanager

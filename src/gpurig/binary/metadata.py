@@ -8,6 +8,8 @@ from packaging.utils import canonicalize_name
 
 from gpurig.model.needs import Needs
 
+_LONGEST_VALUE = 1000
+
 
 class Package(Struct, frozen=True, kw_only=True):
     name: str = ""
@@ -24,7 +26,7 @@ class Package(Struct, frozen=True, kw_only=True):
 def parse_metadata(metadata: str, wheel: str = "") -> Package:
     def values(text: str, key: str) -> tuple[str, ...]:
         headers = text.replace("\r\n", "\n").partition("\n\n")[0]
-        return tuple(value.strip() for value in re.findall(rf"(?im)^{key}:(.*)$", headers))
+        return tuple(value.strip()[:_LONGEST_VALUE] for value in re.findall(rf"(?im)^{key}:(.*)$", headers))
 
     return Package(
         name=canonicalize_name("".join(values(metadata, "Name")[:1])),

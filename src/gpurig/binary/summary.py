@@ -30,6 +30,8 @@ _ISA_LEVELS = (
 def may_be_elf(path: str, executable: bool) -> bool:
     """By its name: a shared object or a program, outside the folders that are never loaded."""
     name = path.rpartition("/")[2]
+    if len(name) > 255:  # no file system could hold it
+        return False
     program = bool(name) and "." not in name and (executable or "bin/" in path)
     return (program or bool(_SHARED_OBJECT.search(name))) and not _NOT_LOADED.search(path)
 

@@ -23,7 +23,7 @@ class Unpacked:
     def __init__(self, archive: Data, member: Member) -> None:
         if member.encrypted or member.method not in (_STORED, _DEFLATED):
             raise MalformedError("the data is encrypted, or packed by a method other than deflate")
-        limits.refuse_bomb(member.size, member.packed_size)
+        limits.refuse_bomb(limits.at_most(member.size, limits.MEMBER_BYTES, "the size"), member.packed_size)
         self._archive, self._member = archive, member
         self.size = member.size
         # One request brings the local header, whose length is not known yet, and the first data.

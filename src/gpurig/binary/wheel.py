@@ -35,6 +35,8 @@ def read_wheel(file: BinaryIO, filename: str, *, budget: int | None = None, thre
         chosen = {kind: member for member in reversed(members) if (kind := declaration_kind(member.name))}
         texts = dict(zip(chosen, pool.map(lambda member: read_text(archive, member), chosen.values()), strict=True))
         native = [member for member in members if member.size >= 64 and may_be_elf(member.name, member.executable)]
+        limits.at_most(len(native), limits.LIBRARIES, "the number of libraries")
+        limits.refuse_bomb(sum(member.size for member in native), archive.size)
         native.sort(key=lambda member: -member.packed_size)
         if is_framework(texts):
             libraries = read_framework(archive, native, pool, declared_needs(texts), budget)

@@ -90,6 +90,7 @@ def _report(main: Checked, setting: Setting, results: Sequence[Checked]) -> Chec
 
 
 def _check_target(target: str, setting: Setting, sources: Sources, say: Say) -> list[Checked]:
+    target = re.sub(r"^[\w.-]+\s*@\s*(?=\w+://)", "", target)  # "name @ URL"
     path = local_path(target)
     if path is None and target.partition("?")[0].endswith(("/", ".html")):
         return _ranked(target, flat_files(target, sources), setting, sources, say)

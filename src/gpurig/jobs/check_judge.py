@@ -7,14 +7,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpurig.binary.metadata import Package
+from gpurig.catalog.gpus import strength
 from gpurig.catalog.known import with_known_needs
 from gpurig.catalog.projects import framework_of, parent_of
 from gpurig.fit import fit
+from gpurig.fit.driver import driver_findings
 from gpurig.fit.verdict import add_up, doubt
 from gpurig.jobs.check_tags import name_findings
 from gpurig.model.findings import Finding, Verdict, errors
-from gpurig.model.machine import Machine
-from gpurig.model.needs import Needs
+from gpurig.model.machine import Gpu, Machine
+from gpurig.model.needs import VENDOR_OF, Needs
 from gpurig.model.versions import number, short
 from gpurig.model.wording import listed
 
@@ -49,7 +51,7 @@ def judge(target: str, package: Package, setting: Setting, *, official: bool) ->
         needs = replace(needs, device="rocm")  # it may bring code for both vendors
     if official:
         needs = with_known_needs(package.name, package.version, needs)
-    findings = [_with_evidence(finding, package) for finding in _fit_findings(needs, setting)]
+    findings = [_with_evidence(finding, package) for finding in _for_each_gpu(needs, setting)]
     said = {finding.cause for finding in errors(findings)}
     by_name = name_findings(target, needs, package.requires_python, setting.machine, setting.python)
     findings += [finding for finding in by_name if finding.cause not in said or "renamed" in finding.summary]
@@ -59,7 +61,18 @@ def judge(target: str, package: Package, setting: Setting, *, official: bool) ->
     return Checked(target=target, verdict=result.verdict, needs=needs, findings=result.findings)
 
 
-def _fit_findings(needs: Needs, setting: Setting) -> Iterator[Finding]:
+def _for_each_gpu(needs: Needs, setting: Setting) -> Iterator[Finding]:
+    """The strongest GPU decides. A weaker card that goes unserved, or a driver still to install, is a warning."""
+    gpus = sorted(setting.machine.compute_gpus(VENDOR_OF.get(needs.device or "", "none")), key=strength, reverse=True)
+    decisive = list(_fit_findings(needs, setting, gpus[:1] or None))
+    yield from decisive
+    lesser = [finding for gpu in gpus[1:] for finding in _fit_findings(needs, setting, [gpu])]
+    yield from (replace(finding, severity="warning") for finding in errors(lesser) if finding not in decisive)
+    for finding in errors(driver_findings(setting.machine, gpus[0]) if gpus else ()):
+        yield replace(finding, severity="warning", fix="`gpurig plan` shows the steps that set up the driver.")
+
+
+def _fit_findings(needs: Needs, setting: Setting, gpus: list[Gpu] | None) -> Iterator[Finding]:
     """A lack of kernels is certain only if neither partial targets nor unread PTX could serve the GPU."""
 
     def partial(prefix: str) -> tuple[str, ...]:
@@ -71,8 +84,10 @@ def _fit_findings(needs: Needs, setting: Setting) -> Iterator[Finding]:
         ptx=needs.ptx + partial("compute_") + (needs.sm if "ptx" in needs.unseen else ()),
         gfx=needs.gfx + tuple(target for target in needs.partial if not target.startswith(("sm_", "compute_"))),
     )
-    hopeless = [finding for finding in fit(at_best, setting.machine).findings if finding.cause == _NO_KERNELS]
-    for finding in fit(needs, setting.machine, python=setting.python).findings:
+    hopeless = [
+        finding for finding in fit(at_best, setting.machine, gpus=gpus).findings if finding.cause == _NO_KERNELS
+    ]
+    for finding in fit(needs, setting.machine, python=setting.python, gpus=gpus).findings:
         if finding.cause != _NO_KERNELS or (hopeless and "ptx" not in needs.unseen):
             yield finding
         elif hopeless:

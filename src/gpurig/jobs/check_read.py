@@ -1,6 +1,7 @@
 """Read a package wherever it lies, and remember the answer by the file's hash."""
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -29,7 +30,7 @@ def silently(_: str) -> None:
 
 def read_link(link: Link, sources: Sources, say: Say = silently) -> Package:
     """A wheel, a conda package or a library."""
-    kept = cache_folder() / f"needs-{_READER_REVISION}" / f"{link.sha256}.json" if link.sha256 else None
+    kept = _cache_file(link)
     if kept:
         with suppress(OSError, msgspec.DecodeError):
             return msgspec.json.decode(kept.read_bytes(), type=Package)
@@ -43,9 +44,17 @@ def read_link(link: Link, sources: Sources, say: Say = silently) -> Package:
         package = msgspec.structs.replace(_read(file, link.filename, REMOTE_BUDGET if remote else None), size=total)
         if isinstance(file, RangeFile):
             say(f"Read {size(file.fetched)} ({file.fetched / max(total, 1):.1%}) in {file.requests} requests")
-    if kept and not local_path(link.url):
+    if kept:
         _keep(kept, package)
     return package
+
+
+def _cache_file(link: Link) -> Path | None:
+    """A partial read cannot check the hash that a host states, so one host's answer never speaks for another."""
+    if not link.sha256 or local_path(link.url):
+        return None
+    host = re.sub(r"[^\w.-]", "_", link.url.partition("://")[2].partition("/")[0].rpartition("@")[2])
+    return cache_folder() / f"needs-{_READER_REVISION}" / f"{link.sha256}-{host}.json"
 
 
 def _read(file: BinaryIO, filename: str, budget: int | None) -> Package:

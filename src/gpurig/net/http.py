@@ -1,12 +1,14 @@
 """GET requests, with the user's proxy, certificates and credentials. Every failure is a NetworkError."""
 
+import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
-from urllib.parse import unquote, urljoin, urlsplit
+from urllib.parse import unquote_to_bytes, urljoin, urlsplit
 
 from gpurig.model.errors import NetworkError
 from gpurig.model.sources import Sources, redact
@@ -70,8 +72,8 @@ class Response:
 def local_path(location: str) -> Path | None:
     """The path that a file: URL or a plain path names; None for any other URL."""
     if location.startswith("file:"):
-        return Path(unquote(location.removeprefix("file:").removeprefix("//localhost").partition("#")[0])).resolve()
-    return None if "://" in location else Path(location).expanduser()
+        return Path(os.fsdecode(unquote_to_bytes(re.sub(r"^file:(//(localhost)?)?|#.*", "", location))))
+    return None if "://" in location else Path(os.path.expanduser(location))  # noqa: PTH111 - never raises
 
 
 @contextmanager

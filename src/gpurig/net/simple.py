@@ -104,8 +104,8 @@ def flat_files(dir_or_url: str, sources: Sources) -> list[Link]:
 
 def link_to(location: str) -> Link:
     """A path or URL as a link, with the hash of its `#sha256=` fragment."""
-    if "://" not in location and not location.startswith("file:"):
-        return Link(filename=Path(location).name, url=Path(location).expanduser().absolute().as_uri())
+    if not location.startswith("file:") and (path := local_path(location)):
+        return Link(filename=path.name, url=path.absolute().as_uri())
     address, _, fragment = location.partition("#")
     digest = re.search(r"\bsha256=(\w+)", fragment)
     filename = unquote(address.partition("?")[0]).rpartition("/")[2]
