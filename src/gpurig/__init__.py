@@ -1,1 +1,44 @@
-"""Get PyTorch, TensorFlow and JAX really working on a GPU."""
+"""Get PyTorch, TensorFlow and JAX really working on a GPU.
+
+The names in `__all__` are the whole public library. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpurig.api import install, plan, probe, verify
+    from gpurig.model.errors import GpurigError
+    from gpurig.model.findings import Finding
+    from gpurig.model.machine import Machine
+    from gpurig.model.plan import Installation, Plan
+    from gpurig.model.verification import Verification
+
+__all__ = [
+    "Finding",
+    "GpurigError",
+    "Installation",
+    "Machine",
+    "Plan",
+    "Verification",
+    "install",
+    "plan",
+    "probe",
+    "verify",
+]
+
+# Imported on first use, so that a command starts without them.
+_HOMES = {
+    "Finding": "model.findings",
+    "GpurigError": "model.errors",
+    "Installation": "model.plan",
+    "Machine": "model.machine",
+    "Plan": "model.plan",
+    "Verification": "model.verification",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'gpurig' has no attribute {name!r}")
+    return getattr(import_module(f"gpurig.{_HOMES.get(name, 'api')}"), name)

@@ -16,7 +16,7 @@ class Framework(Struct, frozen=True, kw_only=True):
     companions: tuple[str, ...] = ()
     dependents: tuple[str, ...] = ()
     beside: tuple[str, ...] = ()
-    conda: str
+    conda: tuple[str, ...]
 
 
 class Projects(Struct, frozen=True):

@@ -7,11 +7,11 @@ import sys
 
 import click
 
-from gpurig.cli import output
+from gpurig.cli import commands, output
 from gpurig.model.errors import GpurigError, InputError
 
 # Each is the module gpurig.cli.commands.NAME, whose `command` is imported only when it is asked for.
-COMMANDS = ("install", "plan", "probe", "verify", "check", "explain", "run", "history", "resume", "undo")
+COMMANDS = sorted(name[:-3] for name in os.listdir(commands.__path__[0]) if name.endswith(".py") and name[0] != "_")  # noqa: PTH208
 
 
 class LazyGroup(click.Group):
@@ -51,7 +51,8 @@ def invoke(args: list[str]) -> int:
     own_args = args[: args.index("--")] if "--" in args else args
     try:
         code: int | None = gpurig.main(args, prog_name="gpurig", standalone_mode=False)
-        sys.stdout.flush()
+        if sys.stdout:
+            sys.stdout.flush()
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return InputError.exit_code

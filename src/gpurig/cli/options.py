@@ -13,6 +13,7 @@ env = click.option(
     metavar="DIR",
     help="The environment, by path or conda name. Default: the active one, else .venv.",
 )
+only_env = click.option("--env", metavar="DIR", help="Only the runs in this environment.")
 python = click.option("--python", metavar="X.Y", help="The Python version. Default: the environment's, or the best.")
 machine = click.option(
     "--machine",

@@ -61,5 +61,5 @@ def _gpu_findings(needs: Needs, machine: Machine, gpu: Gpu, runs_as: str | None)
         yield from amd_findings(needs, gpu, runs_as)
     for defect in needs.defects:
         named = any(fnmatchcase(runs_as or gpu.arch or "", pattern) for pattern in defect.gpus)
-        if not defect.gpus or (gpu.arch and named != defect.unless_listed):
+        if not defect.gpus or named:
             yield Finding(defect.cause, "error", defect.summary) if defect.outcome == "fails" else doubt(defect.summary)

@@ -21,22 +21,33 @@ class Distribution(Struct, frozen=True):
     info: Path  # its .dist-info or .egg-info
 
     def files(self) -> list[Path]:
-        """Everything that its RECORD lists."""
+        """Everything that its RECORD lists; without one, its metadata alone."""
         import csv
 
         try:
             with (self.info / "RECORD").open(newline="", encoding="utf-8", errors="surrogateescape") as file:
                 return [Path(os.path.normpath(self.info.parent / row[0])) for row in csv.reader(file) if row]
-        except FileNotFoundError:
-            return []
+        except (FileNotFoundError, NotADirectoryError):
+            return [path for path in (self.info, *self.info.rglob("*")) if not path.is_dir()]
+
+    @property
+    def is_from_conda(self) -> bool:
+        return self._text("INSTALLER").strip() == "conda" or (self.info.suffix == ".egg-info")
+
+    def came_from(self, url: str | None) -> bool:
+        """Whether it was installed from this path or URL; for None, from an index."""
+        recorded = self._text("direct_url.json")
+        return url.partition("#")[0].rpartition("/")[2].rpartition("@")[2] in recorded if url else not recorded
+
+    def _text(self, name: str) -> str:
+        try:
+            return (self.info / name).read_text(encoding="utf-8", errors="replace")
+        except OSError:
+            return ""
 
     def requirements(self) -> list[str]:
         """Its Requires-Dist lines."""
-        try:
-            headers = (self.info / "METADATA").read_text(encoding="utf-8", errors="replace").partition("\n\n")[0]
-        except OSError:
-            return []
-        return re.findall(r"(?m)^Requires-Dist:\s*(.+?)\s*$", headers)
+        return re.findall(r"(?m)^Requires-Dist:\s*(.+?)\s*$", self._text("METADATA").partition("\n\n")[0])
 
 
 class Environment(Struct, frozen=True):

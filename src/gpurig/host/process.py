@@ -35,15 +35,35 @@ def run(
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
     stdin: str = "",
-    show_stderr: bool = False,
+    progress: bool = False,
 ) -> Result:
-    """Never raises for the child's sake. `env` replaces the environment; no shell is involved."""
+    """Never raises for the child's sake. `env` replaces the environment; no shell is involved.
+
+    With `progress`, the child's stderr is a terminal that is copied to ours, so that its progress bars show.
+    """
+    if not progress:
+        return _run(argv, timeout, env, cwd, stdin, subprocess.PIPE)
+    from gpurig.host.terminal import CopiedTerminal
+
+    with CopiedTerminal() as terminal:
+        result = _run(argv, timeout, env, cwd, stdin, terminal.fd)
+    return Result(result.code, result.stdout, result.stderr or terminal.text(), result.timed_out)
+
+
+def _run(
+    argv: Sequence[str | Path],
+    timeout: float | None,
+    env: Mapping[str, str] | None,
+    cwd: Path | None,
+    stdin: str,
+    stderr_to: int,
+) -> Result:
     try:
         child = subprocess.Popen(
             [str(word) for word in argv],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=None if show_stderr else subprocess.PIPE,
+            stderr=stderr_to,
             env=env,
             cwd=cwd,
             encoding="utf-8",

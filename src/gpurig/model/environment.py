@@ -19,6 +19,7 @@ class Package(Struct, frozen=True):
     version: str
     variant: str  # "cpu", "cu126", "rocm6.3"
     index: str  # "pypi", "pytorch", "amd", "conda-forge" or "local"
+    distribution: str | None = None  # where it is installed under another name, such as tensorflow-rocm
 
 
 class Record(Struct, frozen=True, kw_only=True):
@@ -29,9 +30,8 @@ class Record(Struct, frozen=True, kw_only=True):
     packages: tuple[Package, ...] = ()
     constraints: tuple[str, ...] = ()
     variables: dict[str, str] = {}
-    # Globs under the environment for the CUDA or ROCm libraries and programs that TensorFlow cannot find alone.
-    library_folders: tuple[str, ...] = ()
-    preload: tuple[str, ...] = ()
+    gpus: int = 0  # how many it was planned for
+    preloads: tuple[str, ...] = ()  # the modules that need the environment's CUDA libraries loaded for them
 
 
 class Target(Struct, frozen=True, kw_only=True):

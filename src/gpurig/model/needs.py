@@ -16,7 +16,6 @@ class Defect(Struct, frozen=True, kw_only=True):
     outcome: Literal["fails", "doubtful"] = "fails"
     cause: str = "known-broken-build"
     gpus: tuple[str, ...] = ()  # architecture patterns such as "sm_12?"; empty: on every GPU
-    unless_listed: bool = False  # the reverse: on every GPU but these
 
 
 class Needs(Struct, frozen=True, kw_only=True):

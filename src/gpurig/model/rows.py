@@ -24,3 +24,13 @@ class IndexProject(Struct, frozen=True, kw_only=True):
     name: str
     generated: str  # ISO date
     files: tuple[IndexFile, ...] = ()
+
+
+class CondaRecord(Struct, frozen=True):
+    """One package of a conda channel."""
+
+    name: str
+    version: str
+    build: str
+    build_number: int
+    depends: tuple[str, ...]

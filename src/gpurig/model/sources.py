@@ -28,6 +28,7 @@ class Sources(Struct, frozen=True, kw_only=True):
 
     mirrors: dict[str, str] = {}
     index: str | None = None  # None: PyPI
+    first_index: str | None = None  # asked before all others
     extra_indexes: tuple[str, ...] = ()
     find_links: tuple[str, ...] = ()
     no_index: bool = False
@@ -43,6 +44,17 @@ class Sources(Struct, frozen=True, kw_only=True):
             for upstream in UPSTREAM[source]:
                 if url == upstream or url.startswith(upstream + "/"):
                     return mirror.rstrip("/") + url.removeprefix(upstream)
+        return url
+
+    def with_password(self, url: str) -> str:
+        """A plan holds no credentials, so a file takes those of the index on its host."""
+        from urllib.parse import urlsplit
+
+        wanted = urlsplit(url)
+        for index in (self.index or "", *self.extra_indexes, *self.find_links, *self.mirrors.values()):
+            parts = urlsplit(index)
+            if parts.username and (parts.scheme, parts.netloc.rpartition("@")[2]) == (wanted.scheme, wanted.netloc):
+                return wanted._replace(netloc=parts.netloc).geturl()
         return url
 
 

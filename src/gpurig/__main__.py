@@ -1,0 +1,5 @@
+"""python -m gpurig"""
+
+from gpurig.cli.main import main
+
+main()

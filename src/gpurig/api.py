@@ -1,0 +1,103 @@
+"""The library: the same jobs as the commands, without printing or asking."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TypedDict, Unpack
+
+from gpurig.host.environment import find_environment
+from gpurig.jobs.dialogue import Dialogue
+from gpurig.jobs.machine import load_machine
+from gpurig.jobs.planner import Planner
+from gpurig.jobs.specs import with_specs
+from gpurig.model.errors import InputError, NothingFitsError, VerificationError
+from gpurig.model.findings import errors
+from gpurig.model.machine import Machine
+from gpurig.model.needs import Device
+from gpurig.model.plan import Installation, Plan
+from gpurig.model.request import Blas, Request, Route
+from gpurig.model.verification import Verification
+
+Location = str | PathLike[str]
+Machines = Machine | Location | Sequence[Location]
+
+
+class Options(TypedDict, total=False):
+    """Each is the command line's option of that name."""
+
+    env: Location
+    python: str
+    machine: Machines
+    root: Location
+    requirements: Sequence[Location]
+    device: Device
+    gpus: Sequence[int]
+    route: Route
+    no_system: bool
+    blas: Blas
+    find_links: Sequence[str]
+    mirrors: dict[str, str]
+    refresh: bool
+    offline: bool
+
+
+def probe(*, machine: Machines = (), root: Location | None = None) -> Machine:
+    """What this machine has, or a system image under `root`, or the one that the `machine` files describe."""
+    return machine if isinstance(machine, Machine) else load_machine(_paths(machine), Path(root) if root else None)
+
+
+def plan(*specs: str, **options: Unpack[Options]) -> Plan:
+    """The best build and the steps to it. Where nothing fits, the route is "none" and the findings say why."""
+    return _planner(specs, options, installing=False).plan()
+
+
+def install(*specs: str, **options: Unpack[Options]) -> Installation:
+    """Carry the plan out and verify it. Calling this is the consent. Every failure raises a GpurigError."""
+    from gpurig.jobs.install import install
+
+    result = install(_planner(specs, options, installing=True), Dialogue(), f"gpurig.install{specs!r}")
+    for failure in errors(result.findings):
+        kind = NothingFitsError if result.route == "none" else VerificationError
+        raise kind(failure.summary, failure.fix, cause=failure.cause, evidence=failure.evidence)
+    return result
+
+
+def verify(
+    env: Location | None = None, *, machine: Machines = (), device: Device | None = None, timeout: float | None = None
+) -> Verification:
+    """Compute in an environment. A failure is a finding, and `ok` is then false."""
+    from gpurig.jobs.verify import verify_environment
+
+    environment = find_environment(env if env is None or isinstance(env, str) else Path(env))
+    return verify_environment(
+        environment, probe(machine=machine), foreign=bool(machine), device=device, timeout=timeout
+    )
+
+
+def _paths(given: Location | Sequence[Location]) -> list[Path]:
+    return [Path(given)] if isinstance(given, str | PathLike) else [Path(each) for each in given]
+
+
+def _planner(specs: Sequence[str], options: Options, *, installing: bool) -> Planner:
+    import msgspec
+
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    try:
+        request = msgspec.convert(
+            {name: value for name, value in options.items() if name in Request.__struct_fields__}, Request
+        )
+    except msgspec.ValidationError as error:
+        raise InputError(f"An option is wrong: {error}.", "See the library's reference.") from None
+    env, root, machine = options.get("env"), options.get("root"), options.get("machine", ())
+    return Planner(
+        with_specs(request, specs, _paths(options.get("requirements", ()))),
+        probe(machine=machine, root=root),
+        foreign=bool(machine or root),
+        env=env if env is None or isinstance(env, str) else Path(env),
+        root=Path(root) if root else None,
+        mirrors=[f"{source}={url}" for source, url in options.get("mirrors", {}).items()],
+        offline=options.get("offline", False),
+        refresh=options.get("refresh", False),
+        installing=installing,
+    )

@@ -1,0 +1,1 @@
+"""Carry a plan out, with a journal from which it can be resumed or undone."""

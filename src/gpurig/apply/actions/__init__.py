@@ -1,0 +1,1 @@
+"""One module per kind of action, each a `Handler`: check, save, do, edited, undo."""

@@ -1,0 +1,152 @@
+"""The journal of one run: append-only JSON lines, each synced before the change that it announces."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from gpurig.host.folders import state_folder
+from gpurig.model.errors import BusyError, InputError
+from gpurig.model.plan import Plan
+
+SCHEMA = 1
+Saved = dict[str, Any]
+StepState = Literal["started", "done", "skipped", "undoing", "undone"]
+Outcome = Literal["running", "finished", "failed", "paused", "undone"]
+
+
+class Opening(Struct, frozen=True, kw_only=True):
+    schema: int = SCHEMA
+    time: str
+    command: str
+    plan: Plan
+    root: str | None = None
+
+
+class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A step's new state, or the run's."""
+
+    step: int | None = None
+    state: StepState | None = None
+    saved: Saved | None = None
+    outcome: Outcome | None = None
+    why: str = ""
+
+
+class Journal:
+    def __init__(self, path: Path, opening: Opening) -> None:
+        self.path, self.opening = path, opening
+        self.states: dict[int, StepState] = {}
+        self.saved: dict[int, Saved] = {}
+        self.outcome: Outcome = "running"
+        self.why = ""
+
+    @property
+    def id(self) -> str:
+        return self.path.stem
+
+    @property
+    def plan(self) -> Plan:
+        return self.opening.plan
+
+    @property
+    def changed(self) -> list[int]:
+        """The steps whose changes stand, in whole or in part."""
+        return sorted(step for step, state in self.states.items() if state in ("started", "done", "undoing"))
+
+    @classmethod
+    def create(cls, plan: Plan, command: str, root: Path | None = None) -> "Journal":
+        now = datetime.now(UTC)
+        opening = Opening(
+            time=now.isoformat(timespec="seconds"),
+            command=command,
+            plan=plan,
+            root=str(root.absolute()) if root else None,
+        )
+        journal = cls(_folder() / f"{now:%Y%m%d-%H%M%S-%f}.jsonl", opening)
+        journal._append(opening)
+        _sync_folder(journal.path.parent)
+        return journal
+
+    @classmethod
+    def read(cls, path: Path) -> "Journal | None":
+        """None for one that was cut off in its first line, before anything changed."""
+        first, *rest = path.read_bytes().split(b"\n")
+        if not rest:
+            return None
+        try:
+            if msgspec.json.decode(first).get("schema", SCHEMA) > SCHEMA:
+                raise InputError(f"The journal {path} was written by a newer gpurig.", "Upgrade gpurig.")
+            journal = cls(path, msgspec.json.decode(first, type=Opening))
+            for line in rest[:-1]:  # the last is empty, or was cut off
+                journal._take(msgspec.json.decode(line, type=Entry))
+        except (msgspec.DecodeError, AttributeError, TypeError) as error:
+            raise InputError(f"The journal {path} is damaged: {error}.", "Move it out of that folder.") from None
+        return journal
+
+    def note(self, entry: Entry) -> None:
+        self._append(entry)
+        self._take(entry)
+
+    def _take(self, entry: Entry) -> None:
+        if entry.step is not None and entry.state:
+            self.states[entry.step] = entry.state
+            if entry.saved is not None:
+                self.saved[entry.step] = entry.saved
+        if entry.outcome:
+            self.outcome, self.why = entry.outcome, entry.why
+
+    def _append(self, line: Opening | Entry) -> None:
+        with os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+            # A line that a crash or a full disk cut off announced nothing that happened.
+            file.seek(file.read().rfind(b"\n") + 1)
+            file.truncate()
+            file.write(msgspec.json.encode(line) + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def journals() -> list[Journal]:
+    """Oldest first."""
+    found = map(Journal.read, sorted((state_folder() / "journals").glob("*.jsonl")))
+    return [journal for journal in found if journal]
+
+
+@contextmanager
+def exclusive(*subjects: str) -> Iterator[None]:
+    """Hold the lock of an environment's path, or of a system's root. It dies with the process."""
+    from contextlib import ExitStack
+    from hashlib import sha256
+
+    with ExitStack() as held:
+        for subject in subjects:
+            name = sha256(os.fsencode(os.path.realpath(subject))).hexdigest()[:16]
+            file = held.enter_context((_folder("locks") / name).open("w"))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise BusyError(f"Another gpurig is changing {subject}.", "Wait for it to end.") from None
+        yield
+
+
+def _folder(name: str = "journals") -> Path:
+    folder = state_folder() / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    except OSError as error:
+        raise InputError(f"Cannot keep a journal in {folder}: {error.strerror}.", "Set GPURIG_STATE_DIR.") from None
+    return folder
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

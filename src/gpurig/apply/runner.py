@@ -1,0 +1,99 @@
+"""Go forwards or backwards through a journal's steps."""
+
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from gpurig.apply.context import Context, handler_of
+from gpurig.apply.journal import Entry, Journal
+from gpurig.model.actions import Verify
+from gpurig.model.errors import ConsentError, PausedError, StepError
+from gpurig.model.plan import Step
+from gpurig.model.wording import listed
+
+
+def pending(steps: Iterable[Step], context: Context) -> bool:
+    """Whether any of these steps would change something."""
+    return any(
+        step.action is None or not handler_of(step.action).check(step.action, context) for step in changing(steps)
+    )
+
+
+def changing(steps: Iterable[Step]) -> list[Step]:
+    return [step for step in steps if not isinstance(step.action, Verify)]
+
+
+def forwards(journal: Journal, context: Context) -> None:
+    """Do what is not done yet, up to the verification."""
+    journal.note(Entry(outcome="running"))
+    steps = journal.plan.steps
+    for number, step in enumerate(steps):
+        state = journal.states.get(number)
+        if state in ("done", "skipped") or step not in changing(steps):
+            continue
+        if step.action is None:
+            raise PausedError(
+                f"This step is yours to do: {step.summary}.", "Then run the command again.", evidence=step.advice
+            )
+        handler, own = handler_of(step.action), _for_step(context, journal, number)
+        with _as_step_error(step):
+            if state == "undoing":
+                _undo_step(journal, number, own)
+            if state != "started":
+                if handler.check(step.action, own):
+                    journal.note(Entry(step=number, state="skipped"))
+                    continue
+                journal.note(Entry(step=number, state="started", saved=handler.save(step.action, own)))
+            context.say(f"[{number + 1}/{len(steps)}] {step.summary}")
+            handler.do(step.action, journal.saved[number], own)
+            journal.note(Entry(step=number, state="done"))
+
+
+def backwards(journal: Journal, context: Context, numbers: Iterable[int] | None = None) -> None:
+    """Undo these steps, or all that changed something. Nothing is touched if any of their files was edited."""
+    order = sorted(journal.changed if numbers is None else numbers, reverse=True)
+    if not context.force and (edited := [name for number in order for name in _edited(journal, number, context)]):
+        more = f" and {len(edited) - 5} more" if len(edited) > 5 else ""
+        raise ConsentError(
+            f"Undoing would lose changes made since to {listed(edited[:5])}{more}.",
+            "Copy what you need, then run `gpurig undo --force`.",
+            cause="edited-since",
+        )
+    for number in order:
+        step = journal.plan.steps[number]
+        context.say(f"Undoing: {step.summary}")
+        with _as_step_error(step):
+            _undo_step(journal, number, _for_step(context, journal, number))
+
+
+def _edited(journal: Journal, number: int, context: Context) -> list[str]:
+    action = journal.plan.steps[number].action
+    assert action
+    return handler_of(action).edited(action, journal.saved[number], _for_step(context, journal, number))
+
+
+def _undo_step(journal: Journal, number: int, context: Context) -> None:
+    action = journal.plan.steps[number].action
+    assert action
+    journal.note(Entry(step=number, state="undoing"))
+    handler_of(action).undo(action, journal.saved[number], context)
+    journal.note(Entry(step=number, state="undone"))
+
+
+def _for_step(context: Context, journal: Journal, number: int) -> Context:
+    return replace(context, step_id=f"{journal.id}-{number}")
+
+
+@contextmanager
+def _as_step_error(step: Step) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        raise StepError(
+            f"{step.summary}: {error.strerror}" + (f" ({error.filename})." if error.filename else "."),
+            f"{'Free some space' if full else 'Mend that'}, then run `gpurig resume`.",
+            cause="disk-full" if full else None,
+        ) from None

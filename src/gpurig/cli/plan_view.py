@@ -1,0 +1,101 @@
+"""A plan, and what came of it, in words."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from gpurig.cli import machine_view, output
+from gpurig.model.findings import Finding
+from gpurig.model.machine import Machine
+from gpurig.model.plan import Judged, Plan
+from gpurig.model.verification import DeviceResult
+from gpurig.model.versions import number
+
+_MOST_REASONS = 4
+
+
+def print_plan(plan: Plan, machine: Machine | None, *, verbose: bool = False, err: bool = False) -> None:
+    def say(text: str = "", indent: int = 0, bold: bool = False) -> None:
+        output.say(text, indent=indent, bold=bold, err=err)
+
+    if machine:
+        say(machine_view.headline(machine))
+        say()
+    if plan.packages:
+        first = plan.packages[0]
+        newer = any(
+            other.name == first.name and number(other.version) > number(first.version) for other in plan.rejected
+        )
+        say(
+            f"{first.name} {first.version}+{first.variant} is the best build for this machine{':' if newer else '.'}",
+            bold=True,
+        )
+    reasons = _reasons(plan, verbose)
+    for line in reasons if verbose else reasons[:_MOST_REASONS]:
+        say(line, 2)
+    if len(reasons) > _MOST_REASONS and not verbose:
+        say("(-v shows the rest)", 2)
+    if plan.steps:
+        say()
+    for position, step in enumerate(plan.steps, 1):
+        say(f"{position}. {step.summary}{' [root]' if step.root else ''}", 2)
+        for line in step.advice if verbose or step.action is None else ():
+            say(line, 7)
+    if shown := [
+        finding for finding in plan.findings if verbose or finding.cause != "gfx-override" or finding.severity != "note"
+    ]:
+        say()
+        output.print_findings(shown, err=err)
+
+
+def _reasons(plan: Plan, verbose: bool) -> list[str]:
+    """Neighbouring releases that were turned down for one reason share a line."""
+    if verbose:
+        return [f"{build.name} {build.version}+{build.variant}: {' '.join(build.reasons)}" for build in plan.rejected]
+    chosen = {package.name: number(package.version) for package in plan.packages}
+    nearest: dict[tuple[str, str], Judged] = {}
+    for build in sorted(
+        plan.rejected, key=lambda build: (build.route != "wheel", build.verdict == "fails", len(build.causes))
+    ):
+        if build.name in chosen and (number(build.version) > chosen[build.name] or plan.route != "wheel"):
+            nearest.setdefault((build.name, build.version), build)
+    ordered = sorted(nearest.values(), key=lambda build: (build.name, number(build.version)), reverse=True)
+    lines = []
+    for (name, reason), run in groupby(ordered, key=lambda build: (build.name, build.reasons[0])):
+        versions = [build.version for build in run]
+        span = versions[0] if len(versions) == 1 else f"{versions[-1]} to {versions[0]}"
+        lines.append(f"Not {name} {span}. {reason}")
+    return lines
+
+
+def print_table(builds: Sequence[Judged], plan: Plan) -> None:
+    chosen = {(package.name, package.version, package.variant, package.index) for package in plan.packages}
+    rows = [("", "Release", "Variant", "From", "Verdict", "Why")]
+    for build in builds:
+        mark = "*" if (build.name, build.version, build.variant, build.index) in chosen else ""
+        origin = "source" if build.route == "source" else build.index
+        rows.append(
+            (mark, f"{build.name} {build.version}", build.variant, origin, build.verdict, ", ".join(build.causes))
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for position, row in enumerate(rows):
+        line = " ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        output.say(line, bold=position == 0 or row[0] == "*")
+
+
+def print_results(results: Iterable[DeviceResult], findings: Iterable[Finding], *, verbose: bool = False) -> None:
+    findings = list(findings)
+    for result in results:
+        passed = [check for check in result.checks if check.passed]
+        works = len(passed) == len(result.checks) and result.gflops is not None
+        worst = max((check.error or 0 for check in passed), default=0)
+        speed = f", {result.gflops:,.0f} GFLOP/s" if result.gflops and result.gflops >= 1 else ""
+        where = "the CPU" if result.device == "cpu" else f"GPU {result.device.partition(':')[2]} ({result.name})"
+        verdict = (
+            f"works on {where}: {len(passed)} checks" if works else f"on {where}: only {len(passed)} checks passed"
+        )
+        line = f"{result.framework} {result.version} {verdict}, largest error {worst:.1e}{speed}"
+        output.say(line, colour="green" if works else "red")
+        for check in result.checks if verbose else ():
+            error = "" if check.error is None else f", error {check.error:.1e}"
+            output.say(f"{check.name}: {'passed' if check.passed else 'failed'}{error}", indent=2)
+    output.print_findings(findings)

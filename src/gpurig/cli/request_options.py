@@ -1,0 +1,86 @@
+"""The options of the commands that make a plan, and the planner that they describe."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from gpurig.cli import options, output
+
+if TYPE_CHECKING:
+    from gpurig.jobs.planner import Planner
+    from gpurig.model.request import Request
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+device = click.option(
+    "--device", type=click.Choice(["cuda", "rocm", "cpu"], False), help="Default: the strongest GPU's."
+)
+timeout = click.option(
+    "--timeout", type=click.FloatRange(min=1), metavar="SECONDS", help="For each verification. Default: 900."
+)
+_NARROWING = (
+    options.env,
+    options.python,
+    options.machine,
+    options.root,
+    device,
+    click.option(
+        "--gpu", "gpus", type=int, multiple=True, metavar="N", help="Serve this GPU, as `probe` lists them from 0."
+    ),
+    click.option(
+        "--route", type=click.Choice(["wheel", "conda", "source"], False), help="Where the framework comes from."
+    ),
+    click.option("--no-system", is_flag=True, help="Nothing that needs root."),
+    click.option(
+        "--blas", type=click.Choice(["openblas", "mkl"], False), help="NumPy's BLAS. Makes a conda environment."
+    ),
+    click.option(
+        "-f", "--find-links", multiple=True, metavar="DIR_OR_URL", help="Wheels to consider beside the official ones."
+    ),
+    click.option("--refresh", is_flag=True, help="Also read releases newer than the catalog from the indexes."),
+    options.mirror,
+    options.offline,
+    options.as_json,
+    options.verbose,
+)
+
+
+def narrowing(command: F) -> F:
+    for option in reversed(_NARROWING):
+        command = option(command)
+    return command
+
+
+def specs(command: F) -> F:
+    files = click.Path(path_type=Path, readable=False)
+    read = click.option(
+        "-r", "--requirement", "files", multiple=True, type=files, metavar="FILE", help="A requirements file."
+    )
+    return click.argument("specs", nargs=-1, metavar="SPEC...")(read(narrowing(command)))
+
+
+def request_of(given: dict[str, Any]) -> "Request":
+    from gpurig.jobs.specs import with_specs
+    from gpurig.model.request import Request
+
+    request = Request(
+        **{name: given[name] for name in ("python", "device", "gpus", "route", "no_system", "blas")},
+        find_links=tuple(link if "://" in link else str(Path(link).absolute()) for link in given["find_links"]),
+    )
+    return with_specs(request, given.get("specs", ()), given.get("files", ()))
+
+
+def planner_of(given: dict[str, Any], request: "Request | None" = None, *, installing: bool = False) -> "Planner":
+    from gpurig.jobs.machine import load_machine
+    from gpurig.jobs.planner import Planner
+
+    return Planner(
+        request or request_of(given),
+        load_machine(given["machine_files"], given["root"]),
+        foreign=bool(given["machine_files"] or given["root"]),
+        **{name: given[name] for name in ("env", "root", "mirrors", "offline", "refresh")},
+        installing=installing,
+        say=output.progress,
+    )

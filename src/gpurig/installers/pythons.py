@@ -1,0 +1,61 @@
+"""Get a Python of any version: one on this machine, else uv's, else conda-forge's."""
+
+import os
+import platform
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from gpurig.host.folders import data_folder
+from gpurig.host.process import run
+from gpurig.installers.uv import uv
+from gpurig.model.actions import InstallConda, Platform
+from gpurig.model.errors import GpurigError, NetworkError
+from gpurig.model.sources import Sources
+from gpurig.model.versions import number, older, short
+
+_OLDEST_FROM_UV = "3.8"
+
+
+def interpreter(version: str, present: list[str], sources: Sources, say: Callable[[str], None]) -> Path:
+    """`present` are the machine's own interpreters of that version."""
+    own = data_folder() / "pythons" / version / "bin" / "python"
+    if found := next((path for path in (*map(Path, present), own) if _runs(path, version)), None):
+        return found
+    say(f"Fetching Python {version}")
+    if not older(version, _OLDEST_FROM_UV) and uv(["python", "install", "--no-bin", version], sources).ok:
+        managed = uv(["python", "find", "--managed-python", "--system", version], sources)
+        if managed.ok and _runs(Path(managed.stdout.strip()), version):
+            return Path(managed.stdout.strip())
+    try:
+        _from_conda_forge(version, own.parent.parent, sources)
+    except GpurigError as error:
+        fix = f"Install Python {version}, or name a mirror with --mirror conda-forge=URL."
+        summary = f"Python {version} is not on this machine, and neither uv nor conda-forge could supply it."
+        raise NetworkError(summary, fix, evidence=(str(error), *error.evidence)) from None
+    return own
+
+
+def _runs(python: Path, version: str) -> bool:
+    if not os.access(python, os.X_OK):
+        return False
+    said = run([python, "-I", "-S", "-c", "import sys; print(sys.version)"], timeout=20)
+    return said.ok and number(said.stdout)[: len(number(version))] == number(version)
+
+
+def _from_conda_forge(version: str, prefix: Path, sources: Sources) -> None:
+    from gpurig.installers import conda
+
+    here = Platform(python=short(version), arch=platform.machine(), glibc=platform.libc_ver()[1] or None)
+    stage = prefix.with_name(f".{prefix.name}.{os.getpid()}")
+    stage.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        # python_abi rules out the free-threaded and PyPy builds.
+        specs = (f"python {version}.*", f"python_abi * *_cp{here.python.replace('.', '')}{'m' * older(version, '3.8')}")
+        conda.unpack(
+            conda.lock(InstallConda(platform=here, specs=specs), stage, sources), here.arch, stage, prefix, sources
+        )
+        shutil.rmtree(prefix, ignore_errors=True)
+        stage.rename(prefix)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)

@@ -1,0 +1,93 @@
+"""Run uv under the user's index settings, and turn its failures into ours."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpurig.catalog.projects import projects
+from gpurig.host.process import Result, run
+from gpurig.model.errors import GpurigError, InputError, NetworkError, NothingFitsError, StepError
+from gpurig.model.sources import Sources, redact
+from gpurig.model.wording import did_you_mean
+
+# These would change which build is resolved, or where it goes.
+_IGNORED = ("UV_TORCH_BACKEND", "UV_PYTHON", "UV_SYSTEM_PYTHON", "UV_OVERRIDE", "UV_CONSTRAINT", "UV_NO_SOURCES")
+_NOT_FOUND = re.compile(r"(?:Because|because|and) (\S+) was not found in the (?:package registry|provided package loc)")
+_NOT_CACHED = re.compile(r"(\S+) was not found in the cache|Network connectivity is disabled|needs to be downloaded")
+_NETWORK = re.compile(
+    r"Failed to fetch|Failed to download|error sending request|Request failed after|Hash mismatch|timed out"
+    r"|could not be queried|HTTP status",
+)
+
+
+class MissingPackageError(InputError):
+    def __init__(self, name: str) -> None:
+        rows = projects().framework
+        known = [
+            n for row in rows.values() for n in (*row.distributions, *row.aliases, *row.companions, *row.dependents)
+        ]
+        fix = "" if name in known else did_you_mean(name, known)
+        super().__init__(f"There is no package named {name} on the index.", fix or "Check its spelling and your index.")
+        self.name = name
+
+
+def uv(arguments: Sequence[str | Path], sources: Sources, *, patient: bool = False, cwd: Path | None = None) -> Result:
+    """An impatient run gives up on a silent index within seconds; a patient one is for downloads."""
+    from uv import find_uv_bin
+
+    variables = {name: value for name, value in os.environ.items() if name not in _IGNORED}
+    if not patient:
+        variables = {"UV_HTTP_TIMEOUT": "20", "UV_HTTP_CONNECT_TIMEOUT": "4", "UV_HTTP_RETRIES": "1"} | variables
+    variables |= _settings(sources, variables)
+    command = [find_uv_bin(), *arguments, *(["--offline"] if sources.offline else [])]
+    return run(command, timeout=None, env=variables, cwd=cwd, progress=patient and sys.stderr.isatty())
+
+
+def _settings(sources: Sources, present: dict[str, str]) -> dict[str, str]:
+    """As variables, since a command line shows its passwords to every user of the machine."""
+    wanted = {
+        "UV_INDEX": sources.first_index,
+        "UV_DEFAULT_INDEX": sources.index,
+        "UV_EXTRA_INDEX_URL": " ".join(sources.extra_indexes),
+        "UV_FIND_LINKS": ",".join(sources.find_links),
+        "UV_INDEX_STRATEGY": "unsafe-best-match"
+        if sources.best_match
+        else "first-index"
+        if sources.first_index
+        else None,
+        "UV_INSECURE_HOST": " ".join((*sources.insecure_hosts, *present.get("UV_INSECURE_HOST", "").split())),
+        "SSL_CERT_FILE": present.get("SSL_CERT_FILE") or sources.certificates or present.get("REQUESTS_CA_BUNDLE"),
+        "HTTPS_PROXY": sources.proxy,
+        "HTTP_PROXY": sources.proxy,
+        "UV_SYSTEM_CERTS": present.get("UV_SYSTEM_CERTS", "1"),
+    }
+    return {name: value for name, value in wanted.items() if value}
+
+
+def failure(result: Result, doing: str) -> GpurigError:
+    """`doing` completes "Could not …"."""
+    evidence = tuple(map(redact, result.tail()))
+    said = " ".join(result.stderr.split())
+    if "No space left on device" in said or "Disk quota exceeded" in said:
+        return StepError(
+            f"Could not {doing}: the disk is full.", "Free some space.", cause="disk-full", evidence=evidence
+        )
+    if _NOT_CACHED.search(said):
+        return NetworkError(f"Could not {doing} from the cache alone.", "Leave out --offline.", evidence=evidence)
+    if _NETWORK.search(said) and "Failed to build" not in said:
+        fix = "Check the network and your index settings, or name a mirror with --mirror pypi=URL."
+        return NetworkError(f"Could not {doing}: the index did not deliver.", fix, evidence=evidence)
+    if missing := _NOT_FOUND.search(said):
+        return MissingPackageError(missing[1])
+    if "No solution found" in said:
+        fix = "Loosen the pins that it names."
+        return NothingFitsError(
+            f"Could not {doing}: no set of versions fits.", fix, cause="package-conflict", evidence=evidence
+        )
+    if re.search(r"Failed to parse|Couldn't parse|Distribution not found|error: Failed to read", said):
+        return InputError(f"Could not {doing}: a requirement cannot be used.", "Correct it.", evidence=evidence)
+    return StepError(
+        f"Could not {doing}.", "Mend what the message names, and run the command again.", evidence=evidence
+    )

@@ -1,0 +1,120 @@
+"""The journals: list them, go on with one, or undo one."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from gpurig.apply import runner
+from gpurig.apply.context import Context
+from gpurig.apply.journal import Entry, Journal, exclusive, journals
+from gpurig.host.environment import Environment, find_environment
+from gpurig.jobs.carry_out import carry_out, verified
+from gpurig.jobs.dialogue import Dialogue
+from gpurig.jobs.machine import load_machine
+from gpurig.model.errors import BusyError, InputError
+from gpurig.model.findings import Report
+from gpurig.model.plan import Installation
+from gpurig.model.sources import Sources
+from gpurig.model.wording import listed
+from gpurig.net.settings import load_sources
+
+_UNFINISHED = ("running", "failed", "paused")
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    id: str
+    time: str
+    command: str
+    environment: str
+    outcome: str
+    why: str
+    changes: tuple[str, ...]  # the steps whose changes stand
+
+
+class History(Report, frozen=True, kw_only=True):
+    runs: tuple[Run, ...] = ()
+
+
+def history(env: str | None = None) -> History:
+    return History(runs=tuple(map(_run, _of(env))))
+
+
+def resume(
+    run_id: str | None, env: str | None, dialogue: Dialogue, mirrors: Sequence[str], offline: bool
+) -> Installation | None:
+    """None where no run is unfinished."""
+    journal = _chosen(run_id, env, lambda found: found.outcome in _UNFINISHED and not _later(found))
+    if journal is None:
+        return None
+    with exclusive(journal.plan.environment):
+        journal = _again(journal, "go on with")
+        context = _context(journal, dialogue, load_sources(mirrors, offline, Path(journal.plan.environment)))
+        dialogue.say(f"Going on with `{journal.opening.command}`")
+        carry_out(journal, context)
+        return verified(journal.plan, journal, context, load_machine(root=context.root), None)
+
+
+def undo(run_id: str | None, env: str | None, dialogue: Dialogue, *, force: bool = False) -> History:
+    """The run that was undone, if there was one."""
+    journal = _chosen(run_id, env, lambda found: bool(found.changed))
+    if journal is None:
+        return History()
+    with exclusive(journal.plan.environment):
+        journal = _again(journal, "undo")
+        context = _context(journal, dialogue, load_sources())
+        context.force = force
+        dialogue.say(f"`{journal.opening.command}` changed {journal.plan.environment}:")
+        for number in reversed(journal.changed):
+            step = journal.plan.steps[number]
+            dialogue.say(f"  {step.summary}" + ("" if step.undo == "exact" else f" (undoing it is {step.undo})"))
+        dialogue.require("Undo that?")
+        runner.backwards(journal, context)
+        journal.note(Entry(outcome="undone"))
+    return History(runs=(_run(journal),), findings=tuple(context.findings))
+
+
+def _of(env: str | None) -> list[Journal]:
+    path = None if env is None else str(find_environment(env).path)
+    return [journal for journal in journals() if path in (None, journal.plan.environment)]
+
+
+def _chosen(run_id: str | None, env: str | None, suits: Callable[[Journal], bool]) -> Journal | None:
+    known = _of(env)
+    if run_id is None:
+        return next(filter(suits, reversed(known)), None)
+    named = [journal for journal in known if journal.id.startswith(run_id)]
+    if len(named) != 1:
+        raise InputError(f"{run_id} names {len(named) or 'no'} runs.", "`gpurig history` lists their ids.")
+    return named[0] if suits(named[0]) or _later(named[0]) else None
+
+
+def _later(journal: Journal) -> list[Journal]:
+    return [other for other in _of(journal.plan.environment) if other.id > journal.id and other.changed]
+
+
+def _again(journal: Journal, verb: str) -> Journal:
+    """Read anew under the lock, since another run may have just ended."""
+    if later := _later(journal):
+        summary = f"Cannot {verb} {journal.id}: {listed(other.id for other in later)} changed the environment since."
+        raise BusyError(summary, "Undo the later runs first.", cause="stale-plan")
+    return Journal.read(journal.path) or journal
+
+
+def _context(journal: Journal, dialogue: Dialogue, sources: Sources) -> Context:
+    root = Path(journal.opening.root) if journal.opening.root else None
+    return Context(
+        environment=Environment(Path(journal.plan.environment)), sources=sources, say=dialogue.say, root=root
+    )
+
+
+def _run(journal: Journal) -> Run:
+    return Run(
+        id=journal.id,
+        time=journal.opening.time,
+        command=journal.opening.command,
+        environment=journal.plan.environment,
+        outcome=journal.outcome,
+        why=journal.why,
+        changes=tuple(journal.plan.steps[number].summary for number in journal.changed),
+    )

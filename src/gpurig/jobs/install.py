@@ -1,0 +1,179 @@
+"""The main job: lock the plan, ask once, apply it, verify, and take the next build where one falls through."""
+
+from msgspec.structs import asdict, replace
+
+from gpurig.apply import runner
+from gpurig.apply.context import Context
+from gpurig.apply.journal import Entry, Journal, exclusive
+from gpurig.installers import wheels
+from gpurig.jobs import preflight
+from gpurig.jobs.carry_out import carry_out, roll_back, tidy_unfinished, verified
+from gpurig.jobs.dialogue import Dialogue
+from gpurig.jobs.planner import Planner
+from gpurig.model.actions import Configure, InstallConda, InstallWheels
+from gpurig.model.errors import ConsentError, NetworkError, NothingFitsError
+from gpurig.model.findings import Finding, by_severity, errors
+from gpurig.model.plan import Installation, Plan
+from gpurig.model.wording import listed, size
+
+MOST_BUILDS_TRIED = 3
+# Another build would fail in the same way.
+_MACHINE_FAULTS = (
+    "container-lacks-gpu", "device-permission", "disk-full", "driver-library-mismatch", "driver-not-loaded",
+    "gpu-hidden", "pcie-atomics-missing", "secure-boot-blocks-module", "wrong-driver",
+)  # fmt: skip
+
+
+def install(planner: Planner, dialogue: Dialogue, command: str, timeout: float | None = None) -> Installation:
+    """A plan with the route "none", or a failed verification, comes back with its findings; all else raises."""
+    plan = planner.plan()
+    if plan.route == "none":
+        return Installation(**asdict(plan))
+    preflight.environment_must_be_writable(planner.environment)
+    context = Context(environment=planner.environment, sources=planner.sources, say=dialogue.say, root=planner.root)
+    with exclusive(plan.environment):
+        tidy_unfinished(context)
+        for tries_left in reversed(range(MOST_BUILDS_TRIED)):
+            plan = _prepared(plan, planner, context, dialogue)
+            journal = _applied(plan, planner, context, dialogue, command)
+            result = verified(plan, journal, context, planner.question.machine, timeout)
+            if result.ok or journal is None:
+                return result
+            following = _next_plan(plan, result, planner) if tries_left else None
+            if following is None or not _wants_next(following, result, dialogue):
+                return _given_up(result, journal, planner, context)
+            roll_back(journal, context)
+            plan = following
+    raise AssertionError("the last try returns")
+
+
+def _prepared(plan: Plan, planner: Planner, context: Context, dialogue: Dialogue) -> Plan:
+    """The plan with its packages locked and checked, and without the steps that are another machine's."""
+    machine = planner.question.machine
+    settled = not runner.pending([step for step in plan.steps if isinstance(step.action, Configure)], context)
+    blocked = not planner.question.foreign and any(step.action is None for step in plan.steps)
+    if blocked or not (settled or dialogue.can_consent):
+        dialogue.show(plan, machine)
+        if blocked:
+            raise _left_to_the_user(plan)
+        dialogue.require("")
+    while True:
+        try:
+            return _checked(_locked(plan, planner, context), planner, context)
+        except wheels.IndexDownError as error:
+            if settled and not planner.question.wishes.further:
+                return replace(plan, steps=tuple(step for step in plan.steps if step.purpose != "install"))
+            plan = _without_index(plan, error, planner, dialogue)
+
+
+def _left_to_the_user(plan: Plan) -> ConsentError:
+    steps = [step for step in plan.steps if step.action is None]
+    return ConsentError(
+        f"These steps come first, and gpurig cannot do them on this system: {listed(step.summary for step in steps)}.",
+        "Do them, then run this command again.",
+        cause="needs-root",
+        evidence=tuple(line for step in steps for line in step.advice),
+    )
+
+
+def _without_index(plan: Plan, error: NetworkError, planner: Planner, dialogue: Dialogue) -> Plan:
+    index = next(c.offer.package.index for c in planner.choice.chosen if c.offer.vendor_index)
+    planner.rule_out(index, error.finding)
+    following = planner.plan()
+    if not _costs_no_more(following, plan):
+        raise NetworkError(f"{error} No other index has a build that fits.", error.fix)
+    dialogue.say(f"{error} Taking the next build that fits.")
+    return following
+
+
+def _costs_no_more(following: Plan, plan: Plan) -> bool:
+    """A fallback never brings a driver change or a compile that the first plan did without."""
+
+    def costly(of: Plan) -> set[str]:
+        return {step.summary for step in of.steps if step.root or step.purpose == "build"}
+
+    return following.route != "none" and costly(following) <= costly(plan)
+
+
+def _locked(plan: Plan, planner: Planner, context: Context) -> Plan:
+    waits = False  # wheels that go on top of conda packages or a build are resolved once those are there
+    for number, step in enumerate(plan.steps):
+        action = step.action
+        if isinstance(action, InstallConda):
+            from gpurig.installers import conda
+
+            locked = action.locked or conda.lock(action, context.environment.path / action.folder, context.sources)
+            plan = plan.with_action(number, replace(action, locked=locked))
+            waits = waits or (not action.folder and runner.pending([plan.steps[number]], context))
+        elif isinstance(action, InstallWheels) and not waits:
+            context.say("Resolving the packages")
+            plan = plan.with_action(
+                number, replace(action, locked=wheels.lock(action, context.environment, context.sources))
+            )
+        waits = waits or (step.purpose == "build" and runner.pending([step], context))
+    return plan
+
+
+def _checked(plan: Plan, planner: Planner, context: Context) -> Plan:
+    environment, sources = context.environment, context.sources
+    steps, findings, total = [], list(plan.findings), 0
+    for step in plan.steps:
+        action, new = step.action, []
+        if isinstance(action, InstallWheels) and action.locked:
+            new = wheels.changes(action.locked, environment, action)
+            findings += preflight.broken_pins(new, action.locked, environment)
+            findings += preflight.native_warnings(new, planner.question.machine, plan.python, sources)
+        elif isinstance(action, InstallConda) and action.locked and runner.pending([step], context):
+            new = list(action.locked)
+        download = preflight.download_size(new, sources)
+        total += download
+        steps.append(replace(step, summary=f"{step.summary} ({size(download)})") if download else step)
+    preflight.disk_must_hold(total, environment)
+    return replace(plan, steps=tuple(steps), findings=by_severity(findings))
+
+
+def _applied(plan: Plan, planner: Planner, context: Context, dialogue: Dialogue, command: str) -> Journal | None:
+    """None where there was nothing to do."""
+    dialogue.show(plan, planner.question.machine)
+    if planner.question.foreign:
+        plan = replace(plan, steps=tuple(s for s in plan.steps if not s.root or (s.action and planner.root)))
+    if not runner.pending(plan.steps, context):
+        dialogue.say("Everything is in place already.")
+        return None
+    dialogue.require(f"{'Root is' if any(step.root for step in plan.steps) else 'No root'} needed. Continue?")
+    journal = Journal.create(plan, command, planner.root)
+    carry_out(journal, context)
+    return journal
+
+
+def _next_plan(plan: Plan, result: Installation, planner: Planner) -> Plan | None:
+    failure = errors(result.findings)[0]
+    if failure.cause in _MACHINE_FAULTS:
+        return None
+    chosen = planner.choice.chosen
+    culprit = next((c for c in chosen if c.offer.package.name in failure.summary.partition(".")[0]), chosen[0])
+    planner.rule_out(culprit.offer.key, replace(failure, summary=f"{culprit.offer.title} was tried. {failure.summary}"))
+    try:
+        following = planner.plan()
+    except (NetworkError, NothingFitsError):
+        return None
+    return following if _costs_no_more(following, plan) else None
+
+
+def _wants_next(following: Plan, result: Installation, dialogue: Dialogue) -> bool:
+    package = following.packages[0]
+    dialogue.say(f"Verification failed: {errors(result.findings)[0].summary}")
+    return dialogue.confirm(f"Undo that, and try {package.name} {package.version}+{package.variant}?")
+
+
+def _given_up(result: Installation, journal: Journal, planner: Planner, context: Context) -> Installation:
+    """An environment that was there goes back to how it was. A new one stays, to be looked into."""
+    if planner.question.target.kind is None:
+        note = f"{result.environment} stays for `gpurig doctor`; `gpurig undo` removes it."
+    else:
+        roll_back(journal, context)
+        note = f"{result.environment} is as it was before."
+    journal.note(Entry(outcome="finished", why="verification failed"))
+    return replace(
+        result, findings=(*result.findings, Finding("step-failed", "note", note)), changed=bool(journal.changed)
+    )

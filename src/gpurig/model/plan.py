@@ -1,0 +1,78 @@
+"""A plan: plain data that can be shown, stored and carried out."""
+
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpurig.model.actions import EnvironmentAction
+from gpurig.model.build import Build
+from gpurig.model.build_actions import BuildAction
+from gpurig.model.choice import Driver
+from gpurig.model.environment import Package
+from gpurig.model.findings import Finding, Verdict, errors
+from gpurig.model.needs import Device
+from gpurig.model.request import Route
+from gpurig.model.system_actions import SystemAction
+from gpurig.model.verification import DeviceResult
+
+AnyAction = EnvironmentAction | SystemAction | BuildAction
+Purpose = Literal[
+    "repository", "kernel", "driver", "signing", "toolkit", "permission", "reboot",
+    "python", "build", "install", "configure", "verify",
+]  # fmt: skip
+
+
+class Step(Struct, frozen=True, kw_only=True):
+    purpose: Purpose
+    summary: str
+    root: bool = False
+    undo: Literal["exact", "best-effort", "impossible"] = "exact"
+    action: AnyAction | None = None  # None: a person has to do it
+    advice: tuple[str, ...] = ()  # how to do it by hand
+
+
+class Judged(Struct, frozen=True, kw_only=True):
+    """One build against this machine."""
+
+    name: str
+    version: str
+    variant: str
+    route: Route
+    index: str
+    verdict: Verdict
+    causes: tuple[str, ...] = ()
+    reasons: tuple[str, ...] = ()
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    schema: int = 1
+    route: Route | Literal["none"]
+    device: Device
+    python: str | None = None
+    environment: str = ""
+    gpus: tuple[int, ...] = ()  # positions in the machine's list
+    packages: tuple[Package, ...] = ()
+    constraints: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    driver: Driver | None = None
+    builds: tuple[Build, ...] = ()
+    steps: tuple[Step, ...] = ()
+    rejected: tuple[Judged, ...] = ()
+    findings: tuple[Finding, ...] = ()
+
+    def with_action(self, number: int, action: AnyAction) -> "Plan":
+        steps = tuple(replace(step, action=action) if at == number else step for at, step in enumerate(self.steps))
+        return replace(self, steps=steps)
+
+
+class Installation(Plan, frozen=True, kw_only=True):
+    """A plan that was carried out. Its findings include the verification's."""
+
+    changed: bool = False
+    journal: str | None = None  # its id in `gpurig history`
+    results: tuple[DeviceResult, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return self.route != "none" and not errors(self.findings)

@@ -1,0 +1,49 @@
+"""What the user asked for."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from gpurig.model.needs import Device
+
+Route = Literal["wheel", "conda", "source"]
+Blas = Literal["openblas", "mkl"]
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    specs: tuple[str, ...] = ()  # as pip spells them
+    constraints: tuple[str, ...] = ()
+    hashes: dict[str, tuple[str, ...]] = {}  # the sha256s that a requirements file allows, by name
+    indexes: tuple[str, ...] = ()  # its --extra-index-url lines, and
+    index: str | None = None  # its --index-url
+    python: str | None = None
+    device: Device | None = None
+    gpus: tuple[int, ...] = ()  # positions in the machine's list
+    route: Route | None = None
+    no_system: bool = False
+    blas: Blas | None = None
+    find_links: tuple[str, ...] = ()
+    upgrade: bool = False  # do not favour the build that is installed
+
+
+class Wish(Struct, frozen=True, kw_only=True):
+    """One framework, with all that narrows its choice."""
+
+    framework: str
+    specifier: str = ""
+    variant: str | None = None
+    extras: tuple[str, ...] = ()
+    companions: dict[str, str] = {}  # name: specifier
+    dependents: dict[str, str] = {}  # packages whose own pins on it are in the catalog
+    held_by: dict[str, str] = {}  # other packages, and the specifier that each puts on it
+    wheel: str | None = None  # the path or URL of the one wheel to take
+
+
+class Wishes(Struct, frozen=True, kw_only=True):
+    """A request's specs, sorted by their part in the choice."""
+
+    frameworks: tuple[Wish, ...] = ()
+    order: tuple[str, ...] = ()  # frameworks and companions, as asked
+    further: tuple[str, ...] = ()  # requirements to resolve beside them
+    constraints: tuple[str, ...] = ()
+    device: Device | None = None

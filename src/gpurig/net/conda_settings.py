@@ -1,0 +1,48 @@
+"""Find the user's mirror of conda-forge: gpurig's own setting, or what conda and mamba are told."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from gpurig.host.text import read_user_file
+from gpurig.model.errors import InputError
+from gpurig.model.sources import Sources
+
+NAME = "conda-forge"
+
+
+def channel_of(sources: Sources) -> str:
+    """A URL, or the bare name, which rattler takes to its default host."""
+    if mirror := sources.mirrors.get(NAME):
+        return mirror
+    settings = _condarc()
+    if alias := os.environ.get("CONDA_CHANNEL_ALIAS"):
+        settings["channel_alias"] = alias
+    urls = [*_table(settings, "mirrored_channels").get(NAME, ()), *(settings.get("channels") or ())]
+    if named := next((url for url in urls if "://" in str(url) and str(url).rstrip("/").endswith(NAME)), None):
+        return str(named)
+    base = _table(settings, "custom_channels").get(NAME) or settings.get("channel_alias")
+    return f"{str(base).rstrip('/')}/{NAME}" if base else NAME
+
+
+def _table(settings: dict[str, Any], key: str) -> dict[str, Any]:
+    table = settings.get(key)
+    return table if isinstance(table, dict) else {}
+
+
+def _condarc() -> dict[str, Any]:
+    home = Path.home()
+    files = [Path("/etc/conda/.condarc"), Path("/etc/conda/condarc"), home / ".config/conda/.condarc"]
+    files += [home / ".conda/.condarc", home / ".condarc", home / ".mambarc"]
+    files += [Path(named) for variable in ("CONDARC", "MAMBARC") if (named := os.environ.get(variable))]
+    settings: dict[str, Any] = {}
+    for file in files:
+        if os.access(file, os.R_OK):
+            import yaml
+
+            try:
+                document = yaml.safe_load(read_user_file(file, "conda configuration"))
+            except yaml.YAMLError as error:
+                raise InputError(f"{file} is not valid YAML: {' '.join(str(error).split())}.", "Correct it.") from None
+            settings |= document if isinstance(document, dict) else {}
+    return settings

@@ -1,0 +1,61 @@
+"""Written by gpurig, and run whenever this environment's Python starts. `gpurig undo` removes it."""
+
+import os
+import sys
+
+_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+# In the order in which they need each other.
+_LIBRARIES = "cudart nvJitLink nvrtc cublasLt cublas cufft curand cusparse cusolver cudnn nccl cupti"
+
+
+def start(variables: "dict[str, str]", preloads: "list[str]") -> None:
+    # Whoever chose GPUs for this process, a user or a scheduler, knows better.
+    chosen = any(name in os.environ for name in _VISIBILITY)
+    for name, value in variables.items():
+        if not (chosen and name in (*_VISIBILITY, "CUDA_DEVICE_ORDER")):
+            os.environ.setdefault(name, value)
+    if preloads:
+        sys.meta_path.insert(0, _BeforeImport(preloads))
+
+
+class _BeforeImport:
+    """Finds no module: it only readies CUDA just before the first import of one that needs it."""
+
+    def __init__(self, modules: "list[str]") -> None:
+        self.modules = modules
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name in self.modules:
+            self.modules = []
+            _load_libraries()
+            _point_to_compiler()
+
+
+def _folders(pattern: str) -> "list[str]":
+    import glob
+
+    wheels = os.path.join(glob.escape(os.path.dirname(os.path.abspath(__file__))), "nvidia", "*")
+    roots = (wheels, os.path.join(glob.escape(sys.prefix), ".gpurig", "cuda"))
+    return [path for root in roots for path in sorted(glob.glob(os.path.join(root, pattern)))]
+
+
+def _load_libraries() -> None:
+    """The loader answers a later dlopen by name with the library that is already loaded."""
+    import contextlib
+    import ctypes
+
+    for name in _LIBRARIES.split():
+        for path in _folders("lib/lib" + name + ".so.*"):
+            with contextlib.suppress(OSError):  # TensorFlow names what it then cannot find
+                ctypes.CDLL(path)
+
+
+def _point_to_compiler() -> None:
+    """XLA compiles kernels at run time, with ptxas and libdevice."""
+    for ptxas in _folders("bin/ptxas")[:1]:
+        os.environ["PATH"] = os.path.dirname(ptxas) + os.pathsep + os.environ.get("PATH", os.defpath)
+    flags, own = os.environ.get("XLA_FLAGS", ""), os.path.join(sys.prefix, "nvvm")
+    found = _folders("nvvm") + ([own] if os.path.isdir(own) else [])
+    if found and "xla_gpu_cuda_data_dir" not in flags:
+        folder = os.path.dirname(found[0]).replace("\\", "\\\\").replace('"', '\\"')
+        os.environ["XLA_FLAGS"] = (flags + ' --xla_gpu_cuda_data_dir="' + folder + '"').strip()

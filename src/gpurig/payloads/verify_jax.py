@@ -1,0 +1,80 @@
+"""Compute with JAX on a device, against NumPy."""
+
+import os
+import pkgutil
+from typing import Any, Callable, Iterator, List
+
+from .protocol import HALF, SINGLE, Check, WrongDeviceError, emit, run_checks, throughput
+
+
+def main(on_gpu: bool, first: int, companions: List[str]) -> None:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if not on_gpu:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    import jax
+    import jaxlib
+
+    names = " ".join(
+        [module.name for module in pkgutil.iter_modules() if module.name.startswith("jax_")]
+        + os.listdir(jaxlib.__path__[0])
+    )
+    built_for = (
+        "rocm" if "jax_rocm" in names else "cuda" if "jax_cuda" in names or "cuda_plugin_extension" in names else "cpu"
+    )
+    emit("imported", version=jax.__version__, built_for=built_for)
+    devices = jax.devices("gpu" if on_gpu else "cpu")
+    for number, device in list(enumerate(devices))[first:]:
+        emit("device", number=number, of=len(devices), name=device.device_kind if on_gpu else "CPU")
+        trial = _Trial(jax, device)
+        run_checks(trial.checks(on_gpu))
+        throughput(trial.product_of_size)
+
+
+class _Trial:
+    def __init__(self, jax: Any, device: Any) -> None:
+        from . import reference
+
+        self.jax, self.device, self.reference = jax, device, reference
+
+    def checks(self, on_gpu: bool) -> Iterator[Check]:
+        yield "matrix product", SINGLE, lambda: self.product("float32")
+        yield "convolution", SINGLE, self.convolution
+        yield "reduction", SINGLE, self.reduction
+        if on_gpu:
+            yield "half precision", HALF, lambda: self.product("float16")
+        yield "training", SINGLE, self.training
+
+    def run(self, compute: Callable[..., Any], *values: Any) -> Any:
+        found = self.jax.jit(compute)(*[self.jax.device_put(value, self.device) for value in values])
+        for array in self.jax.tree_util.tree_leaves(found):
+            if set(array.devices()) != {self.device}:
+                raise WrongDeviceError("the result is on " + str(array.devices()))
+        return found
+
+    def product(self, precision: str) -> float:
+        values = [value.astype(precision) for value in self.reference.inputs((128, 192), (192, 96))]
+        return self.reference.error(self.run(lambda a, b: a @ b, *values), self.reference.product(*values))
+
+    def convolution(self) -> float:
+        def forward(image: Any, kernel: Any) -> Any:
+            layout = ("NHWC", "HWIO", "NHWC")
+            return self.jax.lax.conv_general_dilated(image, kernel, (1, 1), "VALID", dimension_numbers=layout)
+
+        def compute(image: Any, kernel: Any) -> List[Any]:
+            output, backward = self.jax.vjp(forward, image, kernel)
+            return [output, *backward(output)]
+
+        values = self.reference.inputs((2, 16, 16, 4), (3, 3, 4, 8))
+        return sum(map(self.reference.error, self.run(compute, *values), self.reference.convolution(*values)))
+
+    def reduction(self) -> float:
+        (values,) = self.reference.inputs((256, 1024))
+        return self.reference.error(self.run(lambda a: abs(a).sum(1), values), abs(values.astype("float64")).sum(1))
+
+    def training(self) -> float:
+        gradient = self.jax.grad(lambda weights, x, y: ((self.jax.numpy.tanh(x @ weights) - y) ** 2).mean())
+        return self.reference.training_error(lambda *values: self.run(gradient, *values))
+
+    def product_of_size(self, size: int) -> Callable[[], object]:
+        matrix = self.jax.device_put(self.reference.inputs((size, size))[0], self.device)
+        return lambda: (matrix @ matrix).block_until_ready()

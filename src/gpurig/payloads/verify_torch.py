@@ -1,0 +1,88 @@
+"""Compute with PyTorch on a device, against double precision on the CPU."""
+
+import importlib
+from typing import Any, Callable, Dict, Iterator, List
+
+from .protocol import HALF, SINGLE, Check, WrongDeviceError, emit, run_checks, throughput
+
+
+def main(on_gpu: bool, first: int, companions: List[str]) -> None:
+    import torch
+
+    built_for = "rocm" if getattr(torch.version, "hip", None) else "cuda" if torch.version.cuda else "cpu"
+    emit("imported", version=str(torch.__version__), built_for=built_for)
+    if on_gpu and built_for != "cpu":
+        torch.cuda.init()  # raises with the reason, where is_available() would only say no
+    count = (torch.cuda.device_count() if built_for != "cpu" else 0) if on_gpu else 1
+    for number in range(first, count):
+        device = torch.device("cuda", number) if on_gpu else torch.device("cpu")
+        emit("device", number=number, of=count, name=torch.cuda.get_device_name(number) if on_gpu else "CPU")
+        trial = _Trial(torch, device)
+        run_checks(trial.checks(companions))
+        throughput(trial.product_of_size)
+
+
+class _Trial:
+    def __init__(self, torch: Any, device: Any) -> None:
+        self.torch, self.device = torch, device
+
+    def checks(self, companions: List[str]) -> Iterator[Check]:
+        torch = self.torch
+        matrices = [(128, 192), (192, 96)]
+        yield "matrix product", SINGLE, lambda: self.compare(lambda a, b: [a @ b], matrices)
+        yield "convolution", SINGLE, lambda: self.compare(self.convolution, [(2, 4, 16, 16), (8, 4, 3, 3)])
+        yield "reduction", SINGLE, lambda: self.compare(lambda a: [a.abs().sum(), a.max(1)[0]], [(256, 1024)])
+        if self.device.type != "cpu" and torch.cuda.get_device_capability(self.device) >= (5, 3):
+            yield "half precision", HALF, lambda: self.compare(lambda a, b: [a @ b], matrices, torch.float16)
+        yield "training", SINGLE, lambda: self.compare(self.training, [(64, 16), (64, 4), (16, 32), (32, 4)])
+        operators: Dict[str, Callable[[], float]] = {"torchvision": self.nms, "torchaudio": self.lfilter}
+        for name in companions:
+            yield name, SINGLE, operators[name]
+
+    def compare(self, compute: Callable[..., List[Any]], shapes: List[Any], precision: Any = None) -> float:
+        self.torch.manual_seed(0)
+        values = [self.torch.rand(shape) * 2 - 1 for shape in shapes]
+        right = compute(*[value.double() for value in values])
+        found = compute(*[value.to(self.device, precision or self.torch.float32) for value in values])
+        return self.error(found, right)
+
+    def error(self, found: List[Any], right: List[Any]) -> float:
+        errors = []
+        for mine, exact in zip(found, right):
+            if mine.device != self.device:
+                raise WrongDeviceError("the result is on " + str(mine.device))
+            errors.append(
+                float((mine.detach().cpu().double() - exact.detach()).abs().max() / exact.detach().abs().max())
+            )
+        return sum(errors)  # max() would drop a NaN
+
+    def convolution(self, image: Any, kernel: Any) -> List[Any]:
+        output = self.torch.nn.functional.conv2d(image.requires_grad_(), kernel.requires_grad_(), padding=1)
+        (output**2).sum().backward()
+        return [output, image.grad, kernel.grad]
+
+    def training(self, x: Any, y: Any, *weights: Any) -> List[Any]:
+        optimizer = self.torch.optim.SGD([weight.requires_grad_() for weight in weights], lr=0.05, momentum=0.9)
+        for _ in range(5):
+            optimizer.zero_grad()
+            loss = ((self.torch.tanh(x @ weights[0]) @ weights[1] - y) ** 2).mean()
+            loss.backward()
+            optimizer.step()
+        return [loss, *weights]
+
+    def nms(self) -> float:
+        boxes = self.torch.tensor([[0.0, 0, 10, 10], [1, 1, 11, 11], [20, 20, 30, 30]], device=self.device)
+        scores = self.torch.tensor([0.8, 0.9, 0.7], device=self.device)
+        kept = importlib.import_module("torchvision").ops.nms(boxes, scores, 0.5)
+        return 0.0 if kept.tolist() == [1, 2] else 1.0
+
+    def lfilter(self) -> float:
+        """y[n] = x[n] + y[n-1] / 2 turns an impulse into halving values. The loop is torchaudio's own operator."""
+        lfilter = importlib.import_module("torchaudio.functional").lfilter
+        arguments = ([1.0, 0, 0, 0, 0, 0], [1.0, -0.5], [1.0, 0])
+        found = lfilter(*[self.torch.tensor(values, device=self.device) for values in arguments])
+        return self.error([found], [self.torch.tensor([0.5**n for n in range(6)]).double()])
+
+    def product_of_size(self, size: int) -> Callable[[], object]:
+        matrix = self.torch.ones(size, size, device=self.device)
+        return lambda: (matrix @ matrix)[0, 0].item()

@@ -1,0 +1,1 @@
+"""A choice becomes a plan: steps, and the reasons for it. No I/O."""

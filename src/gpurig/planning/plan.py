@@ -1,0 +1,60 @@
+"""Assemble the plan of a choice."""
+
+from gpurig.model.choice import Choice
+from gpurig.model.environment import Package, Record
+from gpurig.model.findings import by_severity
+from gpurig.model.plan import Plan
+from gpurig.planning.environment import constraints_of, environment_steps
+from gpurig.planning.reasons import rejected, why_nothing_fits
+from gpurig.planning.remarks import remarks
+from gpurig.planning.system import host_needs, root_obstacle, system_steps
+from gpurig.resolve.gpus import positions, visibility
+from gpurig.resolve.question import Question
+
+
+def plan_of(question: Question, choice: Choice) -> Plan:
+    obstacle = root_obstacle(question, choice)
+    if obstacle or not choice.chosen:
+        return Plan(
+            route="none",
+            device=choice.device,
+            environment=question.target.path,
+            rejected=rejected(choice),
+            findings=(obstacle,) if obstacle else why_nothing_fits(question, choice),
+        )
+    record = Record(
+        device=choice.device,
+        packages=_packages(question, choice),
+        constraints=constraints_of(choice),
+        variables=_variables(question, choice),
+        gpus=len(choice.gpus),
+        preloads=tuple(candidate.offer.package.name for candidate in choice.chosen if candidate.offer.preloads),
+    )
+    waiting = host_needs(question, choice)
+    unverified = "the plan is for another machine" if question.foreign else "the host is not ready" if waiting else None
+    return Plan(
+        route=choice.chosen[0].offer.route,
+        device=choice.device,
+        python=choice.python,
+        environment=question.target.path,
+        gpus=positions(question.machine, choice.gpus),
+        packages=record.packages,
+        constraints=record.constraints,
+        env=record.variables,
+        driver=choice.driver,
+        builds=tuple(build for candidate in choice.chosen for build in candidate.offer.builds),
+        steps=(*system_steps(question, choice), *environment_steps(question, choice, record, unverified)),
+        rejected=rejected(choice),
+        findings=by_severity((*waiting, *remarks(question, choice))),
+    )
+
+
+def _packages(question: Question, choice: Choice) -> tuple[Package, ...]:
+    found = {package.name: package for candidate in choice.chosen for package in candidate.packages}
+    return tuple(found[name] for name in dict.fromkeys((*question.wishes.order, *found)) if name in found)
+
+
+def _variables(question: Question, choice: Choice) -> dict[str, str]:
+    variables = visibility(question.machine, choice.gpus, new_driver=choice.driver is not None)
+    override = choice.chosen[0].override
+    return variables | ({"HSA_OVERRIDE_GFX_VERSION": override} if override else {})

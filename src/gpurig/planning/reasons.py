@@ -1,0 +1,107 @@
+"""Why the other builds were turned down."""
+
+from collections.abc import Iterator
+
+from gpurig.catalog.files import releases
+from gpurig.fit.verdict import UNKNOWN_BUILD
+from gpurig.model.choice import Candidate, Choice
+from gpurig.model.findings import Finding, by_severity
+from gpurig.model.plan import Judged
+from gpurig.model.request import Wish
+from gpurig.model.specifiers import lowest
+from gpurig.model.versions import number
+from gpurig.model.wording import listed
+from gpurig.resolve.candidates import is_version_wanted
+from gpurig.resolve.question import Question
+from gpurig.resolve.rank import newness
+from gpurig.resolve.system import driver_faults
+
+_OUTRANKED = {
+    "conda": Finding("outranked", "note", "An official wheel is preferred to conda-forge's build."),
+    "source": Finding("outranked", "note", "A prebuilt one is preferred to a build from source."),
+    "wheel": Finding("outranked", "note", "The installed build, or another framework, holds the choice back."),
+}
+
+
+def judged(candidate: Candidate, objections: tuple[Finding, ...]) -> Judged:
+    package = candidate.offer.package
+    return Judged(
+        name=package.name,
+        version=package.version,
+        variant=package.variant,
+        route=candidate.offer.route,
+        index=package.index,
+        verdict=candidate.verdict,
+        causes=tuple(dict.fromkeys(finding.cause for finding in objections)),
+        reasons=tuple(dict.fromkeys(finding.summary for finding in objections)),
+    )
+
+
+def every_build(choice: Choice) -> tuple[Judged, ...]:
+    return tuple(judged(c, c.objections) for c in sorted(choice.considered, key=newness, reverse=True))
+
+
+def rejected(choice: Choice) -> tuple[Judged, ...]:
+    """Each build newer than the chosen one, and each of its own release that cannot be used."""
+    winners = {candidate.offer.package.name: candidate for candidate in choice.chosen}
+
+    def was_turned_down(candidate: Candidate) -> bool:
+        winner = winners.get(candidate.offer.package.name)
+        if winner is None or candidate is winner:
+            return winner is None
+        mine, best = newness(candidate), newness(winner)
+        return mine[:2] > best[:2] or (mine[0] == best[0] and candidate.verdict == "fails")
+
+    turned_down = sorted(filter(was_turned_down, choice.considered), key=newness, reverse=True)
+    return tuple(judged(c, c.objections or (_OUTRANKED[c.offer.route],)) for c in turned_down)
+
+
+def why_nothing_fits(question: Question, choice: Choice) -> tuple[Finding, ...]:
+    found = [finding for wish in question.wishes.frameworks for finding in _for_one(wish, question, choice)]
+    if not found:
+        names = listed(wish.framework for wish in question.wishes.frameworks)
+        summary = f"{names} each fit, but no set of their builds agrees on Python, CUDA or ROCm, and NumPy."
+        found = [Finding("package-conflict", "error", summary, fix="Give each its own environment with --env.")]
+    return by_severity((*found, *(finding for finding in question.ruled_out.values() if finding.severity != "error")))
+
+
+def _for_one(wish: Wish, question: Question, choice: Choice) -> Iterator[Finding]:
+    own = [candidate for candidate in choice.considered if candidate.offer.package.name == wish.framework]
+    asked = wish.framework + wish.specifier + (f"+{wish.variant}" if wish.variant else "")
+    if not own:
+        yield _not_offered(wish, asked, question, choice)
+    elif all(candidate.verdict == "fails" for candidate in own):
+        faults = driver_faults(question.machine, choice.gpus) if question.request.no_system else []
+        nearest = max(own, key=lambda c: (-len({f.cause for f in c.objections}), c.offer.route == "wheel", newness(c)))
+        first = (faults or nearest.objections)[0]
+        fix = "Leave out --no-system, so that the driver can be installed." if faults else first.fix
+        yield Finding(
+            first.cause,
+            "error",
+            f"No build of {asked} fits this machine.",
+            tuple(f"{nearest.offer.title}: {finding.summary}" for finding in nearest.objections),
+            _next_step(first, fix, wish, choice),
+        )
+
+
+def _next_step(first: Finding, fix: str, wish: Wish, choice: Choice) -> str:
+    if first.cause == "companion-mismatch":
+        return "Loosen one of the pins."
+    steps = [] if "gpurig" in fix else [fix]
+    steps += [f"`gpurig plan {wish.framework} --all` shows every release."]
+    steps += ["--device cpu takes a build for the CPU."] if choice.gpus else []
+    return " ".join(filter(None, steps))
+
+
+def _not_offered(wish: Wish, asked: str, question: Question, choice: Choice) -> Finding:
+    versions = list(releases(wish.framework))
+    if any(is_version_wanted(version, wish) for version in versions):
+        route = f" on the {question.request.route} route" if question.request.route else ""
+        summary = f"The catalog has no {choice.device} build of {asked} for {question.arch}{route}."
+        return Finding("no-matching-wheel", "error", summary, fix=f"See `gpurig plan {wish.framework} --all`.")
+    summary = f"There is no {asked} in the catalog, which runs from {versions[0]} to {versions[-1]}."
+    if number(lowest(wish.specifier) or "") > number(versions[-1]):
+        return Finding(UNKNOWN_BUILD, "error", summary, fix="If it is newer than this gpurig, add --refresh.")
+    near = [version for version in versions if number(version)[:2] == number(wish.specifier)[:2]]
+    fix = f"Its neighbours are {listed(near)}." if near else f"`gpurig plan {wish.framework} --all` lists the releases."
+    return Finding("no-matching-wheel", "error", summary, fix=fix)

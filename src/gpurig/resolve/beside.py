@@ -1,0 +1,76 @@
+"""What has to go beside an offer: its companions, and the packages that pin it."""
+
+from functools import cache
+
+from msgspec import Struct
+
+from gpurig.catalog.files import releases
+from gpurig.catalog.frameworks import torch_releases
+from gpurig.model.findings import Finding
+from gpurig.model.offer import Companion, Offer
+from gpurig.model.request import Wish
+from gpurig.model.specifiers import admits, demand
+from gpurig.model.variants import device_of, toolkit_of
+from gpurig.model.versions import number
+
+
+class Beside(Struct, frozen=True):
+    pythons: frozenset[str]  # those that all of them have files for
+    companions: tuple[Companion, ...]
+    dependents: tuple[str, ...]
+    findings: tuple[Finding, ...]
+
+
+def beside(offer: Offer, wish: Wish, installed: dict[str, str], arch: str) -> Beside:
+    pythons, companions, dependents = frozenset(offer.needs), [], []
+    findings = [
+        _mismatch(f"{holder} needs {wish.framework}{specifier}.")
+        for holder, specifier in wish.held_by.items()
+        if not admits(specifier, offer.package.version)
+    ]
+    for name, specifier in wish.companions.items():
+        wanted = [found for found in offer.companions.get(name, ()) if admits(specifier, found.package.version)]
+        wanted.sort(key=lambda found: found.package.version != installed.get(found.package.name, "").partition("+")[0])
+        if wanted:
+            companions.append(wanted[0])
+            pythons &= frozenset(wanted[0].pythons)
+        else:
+            findings.append(_mismatch(f"No {name}{specifier} goes with it."))
+    for name, specifier in wish.dependents.items():
+        pins = _pins(name, specifier, wish.framework, arch)
+        version = next((version for version, pin in pins.items() if admits(pin, offer.package.version)), None)
+        if version:
+            dependents.append(f"{name}=={version}")
+            pythons &= frozenset(releases(name, arch)[version].files)
+            findings += _native_code(name, offer)
+        elif pins:
+            findings.append(_mismatch(f"No {name}{specifier} is built for it."))
+    return Beside(pythons, tuple(companions), tuple(dependents), tuple(findings))
+
+
+def _mismatch(summary: str) -> Finding:
+    return Finding("companion-mismatch", "error", summary)
+
+
+@cache
+def _pins(name: str, specifier: str, framework: str, arch: str) -> dict[str, str]:
+    """Each admitted release's pin on the framework, newest first.
+
+    An old release with an open pin was still compiled against one torch, so it counts only when asked for.
+    """
+    listed = list(reversed(releases(name, arch).values()))
+    pins = {r.version: demand(r.sample.requires, framework, arch) or "" for r in listed if admits(specifier, r.version)}
+    newest = next(iter(pins), None)
+    return {version: pin for version, pin in pins.items() if version == newest or "==" in pin or "<" in pin}
+
+
+def _native_code(name: str, offer: Offer) -> list[Finding]:
+    """PyPI's extensions link to the CUDA of PyPI's torch."""
+    row, variant = torch_releases().get(offer.package.version), offer.package.variant
+    if device_of(variant) != "cuda":
+        summary = f"PyPI's {name} is built for CUDA, so its compiled parts will not load beside {offer.title}."
+        return [Finding("wrong-vendor-build", "warning", summary)]
+    major = number(toolkit_of(row.pypi) or "")[:1] if row else None
+    if major and major != number(toolkit_of(variant) or "")[:1]:
+        return [_mismatch(f"PyPI's {name} for this release is built for CUDA {major[0]}.")]
+    return []

@@ -1,0 +1,142 @@
+"""Turn an offer into a candidate: the Pythons, driver, override and system ROCm with which it fits, if any."""
+
+from msgspec.structs import replace
+
+from gpurig.catalog.rocm import overrides
+from gpurig.fit import Fit, fit
+from gpurig.fit.nvidia import driver_needed
+from gpurig.fit.verdict import add_up, doubt
+from gpurig.model.choice import Candidate, Driver
+from gpurig.model.findings import Finding, errors
+from gpurig.model.machine import Gpu
+from gpurig.model.needs import Needs
+from gpurig.model.offer import Offer
+from gpurig.model.request import Wish
+from gpurig.model.versions import number, within
+from gpurig.model.wording import listed
+from gpurig.resolve.beside import beside
+from gpurig.resolve.question import Question
+from gpurig.resolve.system import amd_driver, driver_faults, nvidia_driver, system_rocm
+
+_ORDER = ("fits", "unknown", "fails")
+
+
+class _Way:
+    """How one set of needs can be met."""
+
+    def __init__(self, result: Fit) -> None:
+        self.fit = result
+        self.driver: Driver | None = None
+        self.replaces: tuple[Finding, ...] = ()
+        self.override: str | None = None
+
+
+class Judge:
+    """Judges offers for one set of GPUs. Many builds have the same needs, so each set of needs is judged once."""
+
+    def __init__(self, question: Question, gpus: tuple[Gpu, ...]) -> None:
+        self.question, self.gpus, self.machine = question, gpus, question.machine
+        # A host's driver is not ours to change: the plan says what the host needs, and serves the rest.
+        self.faults = driver_faults(self.machine, gpus) if self.machine.owns_kernel else []
+        self.may_change_driver = self.machine.owns_kernel and not question.request.no_system
+        self._ways: dict[Needs, _Way] = {}
+
+    def __call__(self, offer: Offer, wish: Wish) -> Candidate:
+        question = self.question
+        extras = beside(offer, wish, question.target.installed, question.arch)
+        pythons = [python for python in offer.needs if python in extras.pythons and question.python in (None, python)]
+        findings = [*self._ruled_out(offer), *extras.findings]
+        if not pythons:
+            findings.append(self._no_python(offer))
+        ways = {python: self._way(offer.needs[python], python) for python in pythons or offer.needs}
+        way = min(ways.values(), key=lambda way: _ORDER.index(way.fit.verdict), default=_Way(add_up(())))
+        findings += way.fit.findings
+        findings += [doubt(offer.doubt)] if offer.doubt else []
+        findings += [Finding("caveat", "warning", caveat) for caveat in offer.caveats]
+        rocm, replaces = self._system_rocm(offer, findings)
+        result = add_up(findings)
+        return Candidate(
+            offer=offer,
+            verdict=result.verdict,
+            findings=result.findings,
+            pythons=tuple(python for python in pythons if ways[python].fit.verdict == way.fit.verdict),
+            companions=extras.companions,
+            dependents=extras.dependents,
+            driver=way.driver,
+            rocm=rocm,
+            replaces=way.replaces + replaces,
+            override=way.override,
+            jit=result.jit,
+        )
+
+    def _ruled_out(self, offer: Offer) -> list[Finding]:
+        ruled_out = self.question.ruled_out
+        found = [ruled_out[key] for key in (offer.key, offer.package.index) if key in ruled_out]
+        if offer.route == "conda" and self.question.target.kind == "venv":
+            summary = f"It needs a conda environment, and {self.question.target.path} is a venv."
+            found.append(Finding("no-matching-wheel", "error", summary, fix="Name a new folder with --env."))
+        return found
+
+    def _no_python(self, offer: Offer) -> Finding:
+        python = self.question.python
+        if python and python not in offer.needs:
+            summary = f"It has no build for Python {python}, only for {listed(sorted(offer.needs, key=number))}."
+        else:
+            summary = f"The packages beside it have no build for {f'Python {python}' if python else 'its Pythons'}."
+        return Finding(
+            "no-matching-wheel", "error", summary, fix="Leave out --python, and name a new folder with --env."
+        )
+
+    def _system_rocm(self, offer: Offer, findings: list[Finding]) -> tuple[str | None, tuple[Finding, ...]]:
+        if not offer.system_rocm:
+            return None, ()
+        rocm = system_rocm(self.machine, offer.system_rocm)
+        findings += [rocm.problem] if rocm.problem else []
+        if rocm.install is None:
+            return None, ()
+        have = listed(self.machine.rocm_versions)
+        summary = f"It needs ROCm {offer.system_rocm} on the system" + (f"; you have {have}." if have else ".")
+        lacking = Finding("toolkit-mismatch" if have else "toolkit-not-found", "error", summary)
+        findings += [lacking] if self.question.request.no_system else []
+        return rocm.install, (lacking,) if have else ()
+
+    def _way(self, needs: Needs, python: str) -> _Way:
+        if needs.python and not within(python, needs.python):
+            return _Way(fit(needs, self.machine, python=python, gpus=()))
+        if needs not in self._ways:
+            if not self.gpus:
+                self._ways[needs] = _Way(fit(needs, self.machine, gpus=()))
+            else:
+                self._ways[needs] = self._nvidia(needs) if needs.device == "cuda" else self._amd(needs)
+        return self._ways[needs]
+
+    def _nvidia(self, needs: Needs) -> _Way:
+        as_is = add_up([*self.faults, *fit(needs, self.machine, gpus=self.gpus).findings])
+        if not self.may_change_driver or not (self.faults or any(f.cause == "driver-too-old" for f in as_is.findings)):
+            return _Way(as_is)
+        need = max(filter(None, (driver_needed(needs, gpu) for gpu in self.gpus)), key=number, default=None)
+        found = nvidia_driver(self.machine, self.gpus, need)
+        if found is None:
+            summary = f"No driver for this system is new enough for it and runs {listed(g.label for g in self.gpus)}."
+            return _Way(add_up([*as_is.findings, Finding("driver-too-old", "error", summary)]))
+        way = _Way(fit(needs, replace(self.machine, nvidia=found.loaded), gpus=self.gpus))
+        if self.faults:
+            way.driver = found
+        elif way.fit.verdict == "fails":
+            way.fit = as_is
+        else:
+            way.driver, way.replaces = found, tuple(errors(as_is.findings))
+        return way
+
+    def _amd(self, needs: Needs) -> _Way:
+        way = _Way(fit(needs, self.machine, gpus=self.gpus))
+        # One value applies to every GPU, so it has to suit all of them.
+        for override in (row for gpu in self.gpus for row in overrides(gpu.arch or "", needs.rocm)):
+            posing = fit(needs, self.machine, gpus=self.gpus, runs_as=override.arch)
+            if _ORDER.index(posing.verdict) < _ORDER.index(way.fit.verdict):
+                way.fit, way.override = posing, override.value
+        if self.faults and self.may_change_driver:
+            way.driver = amd_driver(self.machine, self.gpus, needs.rocm)
+        elif self.faults:
+            way.fit = add_up([*self.faults, *way.fit.findings])
+        return way

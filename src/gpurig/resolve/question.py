@@ -1,0 +1,33 @@
+"""Everything that a choice depends on."""
+
+from datetime import date
+
+from msgspec import Struct
+
+from gpurig.model.environment import Target
+from gpurig.model.findings import Finding
+from gpurig.model.machine import Machine
+from gpurig.model.offer import Offer
+from gpurig.model.request import Request, Wishes
+from gpurig.model.versions import short
+
+
+class Question(Struct, frozen=True, kw_only=True):
+    machine: Machine
+    request: Request
+    wishes: Wishes
+    target: Target
+    today: date
+    foreign: bool = False  # the machine is not the one that gpurig runs on
+    found: tuple[Offer, ...] = ()  # builds beyond the catalog: community wheels, and newer releases
+    # What turned out not to work, by an offer's key or an index's name.
+    ruled_out: dict[str, Finding] = {}
+
+    @property
+    def arch(self) -> str:
+        return self.machine.cpu.arch or "x86_64"
+
+    @property
+    def python(self) -> str | None:
+        fixed = self.request.python or self.target.python
+        return short(fixed) if fixed else None

@@ -1,0 +1,1 @@
+"""Prove an environment with a real computation, in a child process."""

@@ -1,0 +1,45 @@
+"""Verify every framework of an environment on every GPU."""
+
+from collections.abc import Iterable
+
+from gpurig.catalog.projects import framework_of, projects
+from gpurig.host.environment import Environment
+from gpurig.model.actions import Verify
+from gpurig.model.findings import Finding, by_severity
+from gpurig.model.machine import Machine
+from gpurig.model.verification import DeviceResult, Verification
+from gpurig.verification import verdict
+from gpurig.verification.child import run_payload
+
+# Long enough for a driver to compile TensorFlow's PTX.
+TIMEOUT = 900.0
+
+
+def frameworks_in(installed: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, map(framework_of, installed))))
+
+
+def verify(environment: Environment, wanted: Verify, machine: Machine, timeout: float = TIMEOUT) -> Verification:
+    on_gpu = wanted.device != "cpu" and not wanted.unverified
+    installed = {found.name for found in environment.distributions()}
+    results: list[DeviceResult] = []
+    findings: list[Finding] = []
+    for framework in wanted.frameworks:
+        companions = [name for name in projects().framework[framework].companions if name in installed]
+        own: list[DeviceResult] = []
+        while True:
+            run = run_payload(environment, f"verify_{framework}", [on_gpu, len(own), companions], timeout)
+            tried = verdict.results(run, framework, on_gpu)
+            own += tried
+            findings += verdict.findings(run, framework, on_gpu, machine)
+            count = max((event["of"] for event in run.events if event["event"] == "device"), default=0)
+            if not tried or len(own) >= count:  # else one GPU took the process down, and others are left
+                break
+        results += own
+        if on_gpu and 0 < len(own) < wanted.gpus:
+            summary = f"{framework} sees {len(own)} of the {wanted.gpus} GPUs."
+            findings.append(Finding("gpu-hidden", "warning", summary, fix="Check the *_VISIBLE_DEVICES variables."))
+    if wanted.unverified:
+        summary = f"The GPU is unverified, since {wanted.unverified}. Only the CPU was tried."
+        findings.append(Finding("gpu-unverified", "warning", summary, fix="Run `gpurig verify` where the GPU is."))
+    return Verification(findings=by_severity(findings), results=tuple(results))
