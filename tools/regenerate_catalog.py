@@ -34,14 +34,15 @@ _HEADS_ONLY = 0
 
 class Scope(NamedTuple):
     oldest: str = "0"
-    budget: int = REMOTE_BUDGET  # bytes of one file that may go to a search for GPU code
+    budget: int | None = REMOTE_BUDGET  # bytes of one file that may go to a search for GPU code
 
 
 PROJECTS = {
     "torch": Scope("1.7"),
-    "tensorflow": Scope("1.8"),
-    "tensorflow-gpu": Scope("1.8"),
-    "tensorflow-rocm": Scope(),
+    # Some old releases keep their first kernels 60 MB deep. Reading that far once spares every user.
+    "tensorflow": Scope("1.8", None),
+    "tensorflow-gpu": Scope("1.8", None),
+    "tensorflow-rocm": Scope(budget=None),
     "tensorflow-cpu": Scope("1.8"),
     "torchvision": Scope("0.8"),
     "torchaudio": Scope("0.7"),

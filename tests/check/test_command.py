@@ -16,6 +16,7 @@ from tests.binary.builders import (
     compiled,
     cuda_library,
     hip_library,
+    padded,
     save_wheel,
     torch_files,
     wheel,
@@ -145,6 +146,13 @@ def test_a_release_is_read_in_part_then_remembered(check, server):
         "It has wheels for Python 3.11 and 3.12.",
     )
     assert check("torch==9")["code"] == 3
+
+
+def test_thorough_reads_past_the_budget_and_its_answer_is_kept(check, server, monkeypatch):
+    monkeypatch.setattr("gpurig.jobs.check_read.REMOTE_BUDGET", 0)
+    server.publish("/simple", "demo", {f"demo-1.0-{TAG}.whl": wheel({"demo/_C.so": compiled(padded(PLAIN))})})
+    verdicts = [check("demo", *options)["verdict"] for options in ([], ["--thorough"], [])]
+    assert verdicts == ["unknown", "fits", "fits"]
 
 
 def test_find_links_and_pytorch_s_index(check, server, tmp_path, monkeypatch):

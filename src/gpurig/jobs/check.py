@@ -51,6 +51,7 @@ def check(
     *,
     python: str | None = None,
     environment: Environment | None = None,
+    thorough: bool = False,
     say: Say = silently,
 ) -> CheckReport:
     """The `environment` gives the Python and the torch to match. With no target, it is what is checked."""
@@ -62,7 +63,7 @@ def check(
     if environment:
         free_threaded = "t" if environment.require().site_packages.parent.name.endswith("t") else ""
         python = python or (environment.python_version and environment.python_version + free_threaded)
-    setting = Setting(machine, python, installed_torch(environment) if environment else None)
+    setting = Setting(machine, python, installed_torch(environment) if environment else None, thorough)
     if target:
         results = _check_target(target, setting, sources, say)
         return _report(results[0], setting, results if len(results) > 1 else ())

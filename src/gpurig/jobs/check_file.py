@@ -24,7 +24,7 @@ PACKAGE_SUFFIXES = (".whl", *CONDA_SUFFIXES)
 def check_link(link: Link, setting: Setting, sources: Sources, say: Say, *, on_index: bool = False) -> Checked:
     if link.filename.endswith((".tar.gz", ".tgz")):
         raise InputError(f"{link.filename} is a source archive: it has no binaries to read.", "Check a wheel of it.")
-    package = _with_kpacks(read_link(link, sources, say), link)
+    package = _with_kpacks(read_link(link, sources, say, thorough=setting.thorough), link)
     rows = [row for row in catalog_rows(package.name) if row.filename == link.filename]
     same = any(row.sha256 == link.sha256 if link.sha256 else row.size == package.size for row in rows)
     return judge(link.filename, package, setting, official=same or (on_index and not rows))

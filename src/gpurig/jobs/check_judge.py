@@ -21,6 +21,7 @@ from gpurig.model.versions import number, short
 from gpurig.model.wording import listed
 
 _NO_KERNELS = "gpu-arch-not-in-build"
+_READ_MORE = "For a remote wheel, --thorough reads as far as it takes."
 _EVIDENCE_FOR = {
     "glibc-too-old": ("glibc",),
     "libstdcxx-too-old": ("glibcxx", "cxxabi"),
@@ -35,6 +36,7 @@ class Setting(NamedTuple):
     machine: Machine
     python: str | None = None
     torch: Package | None = None  # the one that the environment holds
+    thorough: bool = False
 
 
 class Checked(Struct, frozen=True, kw_only=True):
@@ -93,7 +95,7 @@ def _fit_findings(needs: Needs, setting: Setting, gpus: list[Gpu] | None) -> Ite
         elif hopeless:
             yield from (replace(each, evidence=(f"cubins: {' '.join(needs.sm)}",)) for each in hopeless)
         elif "ptx" in needs.unseen:
-            yield doubt(f"{finding.summary} Whether it has PTX lies too deep in the file to read.")
+            yield replace(doubt(f"{finding.summary} Whether it has PTX was not seen."), fix=_READ_MORE)
         else:
             yield doubt(f"Only some of its kernels serve this GPU: those for {listed(needs.partial)}.")
 
@@ -131,8 +133,8 @@ def _limits(name: str, needs: Needs, machine: Machine, official: bool) -> Iterat
         yield Finding("cpu-only-build", "warning", summary, fix="`gpurig install` chooses a build for the GPU.")
     if gpus and needs.device == "cpu" and framework == "jax":
         yield Finding("cpu-only-build", "note", "JAX's GPU code is in its plugin: check jax-cuda12-plugin or its kin.")
-    if gpus and needs.device is None and needs.cpu_arch:
-        yield doubt("No GPU code was found in the part that was read, and the rest may hold some.")
+    if gpus and "targets" in needs.unseen and not (needs.sm or needs.ptx or needs.gfx):
+        yield replace(doubt("No GPU code was found in the part that was read; the rest may hold some."), fix=_READ_MORE)
     if "glibc" in needs.unseen:
         yield doubt("The glibc floor of one of its libraries could not be found, so it may need a newer one.")
     if needs.cpu_arch == "x86_64" and needs.cpu_flags is None and "avx" not in (machine.cpu.flags or ("avx",)):

@@ -28,10 +28,10 @@ def silently(_: str) -> None:
     """For callers that show no progress."""
 
 
-def read_link(link: Link, sources: Sources, say: Say = silently) -> Package:
-    """A wheel, a conda package or a library."""
+def read_link(link: Link, sources: Sources, say: Say = silently, *, thorough: bool = False) -> Package:
+    """A wheel, a conda package or a library. `thorough` lifts the limit on the search for remote GPU code."""
     kept = _cache_file(link)
-    if kept:
+    if kept and not thorough:
         with suppress(OSError, msgspec.DecodeError):
             return msgspec.json.decode(kept.read_bytes(), type=Package)
     with open_link(link, sources, say) as file:
@@ -41,7 +41,8 @@ def read_link(link: Link, sources: Sources, say: Say = silently) -> Package:
             say(f"A conda package cannot be read in part: downloading all {size(total)} of {link.filename}.")
         elif remote:
             say(f"Reading parts of {link.filename} ({size(total)})")
-        package = msgspec.structs.replace(_read(file, link.filename, REMOTE_BUDGET if remote else None), size=total)
+        budget = REMOTE_BUDGET if remote and not thorough else None
+        package = msgspec.structs.replace(_read(file, link.filename, budget), size=total)
         if isinstance(file, RangeFile):
             say(f"Read {size(file.fetched)} ({file.fetched / max(total, 1):.1%}) in {file.requests} requests")
     if kept:

@@ -19,6 +19,7 @@ _LIBRARIES_SHOWN = 8
 
 @click.command("check")
 @click.argument("target", required=False)
+@click.option("--thorough", is_flag=True, help="Download as much as it takes to find the GPU code.")
 @options.env
 @options.python
 @options.machine
@@ -29,6 +30,7 @@ _LIBRARIES_SHOWN = 8
 @options.verbose
 def command(
     target: str | None,
+    thorough: bool,
     env: str | None,
     python: str | None,
     machine_files: tuple[Path, ...],
@@ -61,7 +63,9 @@ def command(
     meant = env is not None or not target or (found.kind and not (machine_files or root))
     environment = found if meant else None
     sources = load_sources(mirrors, offline, environment.path if environment else None)
-    report = check(target, machine, sources, python=python, environment=environment, say=output.progress)
+    report = check(
+        target, machine, sources, python=python, environment=environment, thorough=thorough, say=output.progress
+    )
     if as_json:
         output.print_json(report)
     else:
