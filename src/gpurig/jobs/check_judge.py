@@ -133,7 +133,7 @@ def _limits(name: str, needs: Needs, machine: Machine, official: bool) -> Iterat
         yield Finding("cpu-only-build", "warning", summary, fix="`gpurig install` chooses a build for the GPU.")
     if gpus and needs.device == "cpu" and framework == "jax":
         yield Finding("cpu-only-build", "note", "JAX's GPU code is in its plugin: check jax-cuda12-plugin or its kin.")
-    if gpus and "targets" in needs.unseen and not (needs.sm or needs.ptx or needs.gfx):
+    if gpus and needs.device != "cpu" and "targets" in needs.unseen and not (needs.sm or needs.ptx or needs.gfx):
         yield replace(doubt("No GPU code was found in the part that was read; the rest may hold some."), fix=_READ_MORE)
     if "glibc" in needs.unseen:
         yield doubt("The glibc floor of one of its libraries could not be found, so it may need a newer one.")
