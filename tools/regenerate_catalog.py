@@ -169,10 +169,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     try:
         listings = [Listing(name, links(name), options.out or DATA / "pypi") for name in options.projects]
+        failures = regenerate([each for each in listings if each.rows], sources, options.minutes * 60, options.jobs)
     except GpurigError as error:
         _say(f"error: {error} {error.fix}")
         return error.exit_code
-    return int(regenerate([each for each in listings if each.rows], sources, options.minutes * 60, options.jobs) > 0)
+    except KeyboardInterrupt:
+        _say("Interrupted. What was measured is saved.")
+        return 130
+    return int(failures > 0)
 
 
 if __name__ == "__main__":
