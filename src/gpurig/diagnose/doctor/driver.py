@@ -1,0 +1,85 @@
+"""The card and its kernel driver: whether that can compute, and if not, the reason beneath."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from gpurig.diagnose.doctor import kernel_log, modules, secure_boot
+from gpurig.diagnose.doctor.driver_libraries import installed_version
+from gpurig.diagnose.doctor.missing_module import why_missing
+from gpurig.diagnose.doctor.patient import Patient
+from gpurig.diagnose.doctor.problem import Problem, as_root
+from gpurig.fit.driver import driver_findings, supports
+from gpurig.host.files import Files
+from gpurig.model.findings import Finding
+from gpurig.model.machine import Gpu, Machine, NvidiaDriver
+from gpurig.probing.system import runs_own_kernel
+
+_ON_THE_HOST = "The driver belongs to the container's host: run `gpurig doctor` there."
+
+
+def check(patient: Patient) -> Iterator[Problem]:
+    """The strongest card decides. One beside it that goes unserved is a warning."""
+    machine, (strongest, *others) = patient.machine, patient.gpus
+    decisive = driver_findings(machine, strongest)
+    for finding in decisive:
+        if not machine.owns_kernel:
+            yield Problem.of(replace(finding, fix=_ON_THE_HOST))
+        elif finding.severity == "error" or strongest.kfd is False:
+            yield _traced(patient, strongest, replace(finding, severity="error"))
+        else:
+            yield Problem.of(finding, "forecast")
+    for finding in (finding for gpu in others for finding in driver_findings(machine, gpu) if not decisive):
+        fix = finding.fix or f"{strongest.label} works without it."
+        yield Problem.of(replace(finding, severity="warning", fix=fix))
+
+
+def _traced(patient: Patient, gpu: Gpu, fault: Finding) -> Problem:
+    """The deepest reason that can be seen, with the fault folded under it."""
+    files, machine = patient.files, patient.machine
+    if fault.cause == "pcie-atomics-missing":
+        fault = replace(fault, fix=f"This GPU needs a PCIe 3.0 slot that is wired to the CPU. {fault.fix}")
+    if files is None:
+        return as_root(fault)
+    log = kernel_log.lines_about(files, gpu.vendor or "")
+    is_bound = gpu.driver == modules.MODULE_OF[gpu.vendor or ""]
+    reason = (None if is_bound else _on_disk(files, machine, gpu)) or (log and kernel_log.cause_in(log, machine))
+    if reason:
+        return as_root(replace(reason, evidence=(*reason.evidence, f"As a result: {fault.summary}")), fault.cause)
+    evidence = list(_circumstances(files, machine, gpu)) if not is_bound else []
+    if log is None and files.live:
+        evidence.append("The kernel's log could not be read; `sudo gpurig doctor` may find more.")
+    return as_root(replace(fault, evidence=(*fault.evidence, *evidence, *(line[:300] for line in (log or [])[-4:]))))
+
+
+def _on_disk(files: Files, machine: Machine, gpu: Gpu) -> Finding | None:
+    module, kernel = modules.MODULE_OF[gpu.vendor or ""], machine.os.kernel or ""
+    version = installed_version(files) if module == "nvidia" else None
+    if version and (unsupported := supports(gpu, NvidiaDriver(version=version))):
+        return unsupported
+    if runs_own_kernel(files) and modules.bootable_kernels(files) and files.exists(f"/lib/modules/{kernel}") is False:
+        summary = f"The modules of the running kernel, {kernel}, were removed by an upgrade."
+        return Finding("driver-not-loaded", "error", summary, fix="Reboot into the new kernel.")
+    if modules.lacks_module(files, kernel, module):
+        return why_missing(files, machine, kernel, module)
+    if (path := modules.module_file(files, kernel, module)) is None or files.exists(f"/sys/module/{module}"):
+        return None
+    if machine.secure_boot and (refused := secure_boot.refusal(files, path)):
+        return refused
+    if settings := modules.blocked_by(files, module):
+        fix = "Remove that setting, rebuild the initramfs and reboot."
+        fix += " On a laptop, a GPU switcher such as prime-select may have made it." if module == "nvidia" else ""
+        return Finding("driver-not-loaded", "error", f"A setting blocks the {module} module.", tuple(settings), fix)
+    return None
+
+
+def _circumstances(files: Files, machine: Machine, gpu: Gpu) -> Iterator[str]:
+    module, kernel = modules.MODULE_OF[gpu.vendor or ""], machine.os.kernel or ""
+    if modules.lacks_module(files, kernel, module):
+        yield f"No {module} module is installed."
+    elif path := modules.module_file(files, kernel, module):
+        yield f"{path} is installed. If that happened since the last boot, reboot."
+        if isinstance(gpu.driver, str) and not modules.blocked_by(files, gpu.driver):
+            yield f"Nothing under /etc/modprobe.d keeps {gpu.driver} from taking the card first."
+        if machine.secure_boot:
+            yield "Secure Boot is on; whether it accepts the module's key is unknown."
