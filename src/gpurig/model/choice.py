@@ -34,6 +34,8 @@ class Candidate(Struct, frozen=True, kw_only=True):
     pythons: tuple[str, ...] = ()
     companions: tuple[Companion, ...] = ()
     dependents: tuple[str, ...] = ()  # pinned requirements
+    compiles: dict[str, str] = {}  # what has to be compiled against it, with the version where that is settled
+    extensions: tuple[str, ...] = ()  # the requirements of the extensions whose wheels match it
     driver: Driver | None = None
     rocm: str | None = None  # the system ROCm to install
     replaces: tuple[Finding, ...] = ()  # why a driver or ROCm that works today would have to go
@@ -47,7 +49,9 @@ class Candidate(Struct, frozen=True, kw_only=True):
 
     @property
     def requirements(self) -> tuple[str, ...]:
-        return (*self.offer.requirements, *(companion.requirement for companion in self.companions))
+        """Of all that is prebuilt."""
+        prebuilt = (companion for companion in self.companions if companion.package.name not in self.compiles)
+        return (*self.offer.requirements, *(companion.requirement for companion in prebuilt))
 
     @property
     def objections(self) -> tuple[Finding, ...]:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from gpurig.model.build import Build
+from gpurig.model.build import Source
 from gpurig.model.environment import Package
 from gpurig.model.needs import Needs
 from gpurig.model.request import Route
@@ -18,6 +18,19 @@ class Companion(Struct, frozen=True):
     requirement: str
     pythons: tuple[str, ...]
     requires_python: str | None = None
+
+
+class ExtensionWheel(Struct, frozen=True):
+    requirement: str
+    pythons: tuple[str, ...]
+    needs: Needs
+
+
+class Extension(Struct, frozen=True):
+    """What the indexes and --find-links have of a torch extension."""
+
+    source: Source | None = None
+    wheels: tuple[ExtensionWheel, ...] = ()  # the newest first
 
 
 class Offer(Struct, frozen=True, kw_only=True):
@@ -37,7 +50,8 @@ class Offer(Struct, frozen=True, kw_only=True):
     wheels: tuple[str, ...] = ()  # and wheels, for a conda build
     preloads: bool = False  # it cannot find libraries in the environment by itself
     system_rocm: str | None = None  # the span of system ROCm releases that it runs on; `needs` has the best
-    builds: tuple[Build, ...] = ()
+    variables: dict[str, str] = {}  # that it needs at run time
+    in_place: bool = False  # it is what the environment holds, wherever that came from
     doubt: str | None = None  # why it may not exist, or not work
     caveats: tuple[str, ...] = ()
 

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gpurig.model.build import BuildOptions
 from gpurig.model.needs import Device
 
 Route = Literal["wheel", "conda", "source"]
@@ -21,9 +22,12 @@ class Request(Struct, frozen=True, kw_only=True):
     gpus: tuple[int, ...] = ()  # positions in the machine's list
     route: Route | None = None
     no_system: bool = False
+    system: tuple[str, ...] = ()  # parts of the system asked for by name: "driver", "cuda==12.6"
+    future_users: bool = False  # accounts made later may open the GPU too
     blas: Blas | None = None
     find_links: tuple[str, ...] = ()
     upgrade: bool = False  # do not favour the build that is installed
+    build: BuildOptions = BuildOptions()
 
 
 class Wish(Struct, frozen=True, kw_only=True):
@@ -35,6 +39,7 @@ class Wish(Struct, frozen=True, kw_only=True):
     extras: tuple[str, ...] = ()
     companions: dict[str, str] = {}  # name: specifier
     dependents: dict[str, str] = {}  # packages whose own pins on it are in the catalog
+    extensions: dict[str, str] = {}  # packages that are compiled against it, unless a wheel matches
     held_by: dict[str, str] = {}  # other packages, and the specifier that each puts on it
     wheel: str | None = None  # the path or URL of the one wheel to take
 

@@ -7,12 +7,14 @@ from gpurig.catalog.cpus import level_of
 from gpurig.catalog.cuda import cuda_level, cudnn_limit, toolkits
 from gpurig.catalog.projects import projects
 from gpurig.model.actions import Configure, CreateVenv, InstallConda, InstallWheels, Platform, Verify
+from gpurig.model.build import Build
 from gpurig.model.choice import Candidate, Choice
 from gpurig.model.environment import Record
 from gpurig.model.plan import Step
 from gpurig.model.specifiers import split
 from gpurig.model.versions import number
 from gpurig.model.wording import listed
+from gpurig.planning.build_steps import builds_in, compile_steps
 from gpurig.resolve.gpus import positions
 from gpurig.resolve.question import Question
 
@@ -31,7 +33,9 @@ def environment_steps(question: Question, choice: Choice, record: Record, unveri
         summary = f"Put {listed(spec.removesuffix('.*') for spec in libraries)} from conda-forge into {name}"
         action = InstallConda(platform=platform, specs=libraries, folder=CUDA_FOLDER)
         yield Step(purpose="install", summary=summary, action=action)
-    yield from _wheels_step(question, choice, platform, record)
+    compiling = compile_steps(question, choice, platform)
+    yield from compiling
+    yield from _wheels_step(question, choice, platform, record, builds_in(compiling))
     settings = listed(f"{variable}={value}" for variable, value in record.variables.items())
     summary = f"Set {settings} for {name} alone" if settings else f"Record the build in {name}"
     yield Step(purpose="configure", summary=summary, action=Configure(record=record))
@@ -78,14 +82,17 @@ def _conda_step(question: Question, choice: Choice, conda: list[Candidate], plat
     return Step(purpose="install", summary=f"Install {listed(what)} from conda-forge{where}", action=action)
 
 
-def _wheels_step(question: Question, choice: Choice, platform: Platform, record: Record) -> Iterator[Step]:
+def _wheels_step(
+    question: Question, choice: Choice, platform: Platform, record: Record, built: tuple[Build, ...]
+) -> Iterator[Step]:
     wheels = [candidate for candidate in choice.chosen if candidate.offer.route != "conda"]
     conda = [candidate for candidate in choice.chosen if candidate.offer.route == "conda"]
     vendor = [candidate for candidate in wheels if candidate.offer.vendor_index]
     builds = [pin for c in wheels if c not in vendor for pin in _with_extras(c, question)]
     builds += [pin for candidate in conda for pin in candidate.offer.wheels]
-    further = question.wishes.further
-    if not (wheels or builds or further):
+    builds += [pin for candidate in choice.chosen for pin in candidate.extensions]
+    further = tuple(text for text in question.wishes.further if split(text)[0] not in {build.name for build in built})
+    if not (wheels or builds or further or built):
         return
     frameworks = projects().framework
     beside = [name for candidate in wheels for name in frameworks[candidate.offer.package.name].beside]
@@ -95,6 +102,7 @@ def _wheels_step(question: Question, choice: Choice, platform: Platform, record:
     action = InstallWheels(
         platform=platform,
         builds=tuple(builds),
+        **({"built": tuple(build.key for build in built)} if "built" in InstallWheels.__struct_fields__ else {}),
         vendor_index=vendor[0].offer.vendor_index if vendor else None,
         vendor_builds=tuple(pin for candidate in vendor for pin in _with_extras(candidate, question)),
         further=further,
@@ -106,6 +114,9 @@ def _wheels_step(question: Question, choice: Choice, platform: Platform, record:
         | {split(c.offer.requirements[0])[0]: c.offer.hashes for c in wheels if c.offer.hashes},
     )
     what = [_titled(package.name, package.version, package.variant) for c in wheels for package in c.packages]
+    named = {package.name for candidate in wheels for package in candidate.packages}
+    what += [build.title for build in built if build.name not in named]
+    what += [split(pin)[0] for candidate in choice.chosen for pin in candidate.extensions]
     versions = {split(pin)[0]: pin.replace("==", " ") for pin in pinned}
     others = [versions.get(split(text)[0], text.partition(" @")[0]) for text in further]
     what += others if len(others) <= 4 else [f"{len(others)} further packages"]
@@ -115,6 +126,7 @@ def _wheels_step(question: Question, choice: Choice, platform: Platform, record:
 def _with_extras(candidate: Candidate, question: Question) -> tuple[str, ...]:
     package = candidate.offer.package
     extras = next(wish.extras for wish in question.wishes.frameworks if wish.framework == package.name)
+    extras = () if candidate.offer.route == "source" else extras  # a wheel that is yet to be built cannot be named
     return candidate.requirements + ((f"{package.distribution or package.name}[{','.join(extras)}]",) if extras else ())
 
 

@@ -4,6 +4,7 @@ from gpurig.model.choice import Choice
 from gpurig.model.environment import Package, Record
 from gpurig.model.findings import by_severity
 from gpurig.model.plan import Plan
+from gpurig.planning.build_steps import build_remarks, builds_in, prepare_step
 from gpurig.planning.environment import constraints_of, environment_steps
 from gpurig.planning.reasons import rejected, why_nothing_fits
 from gpurig.planning.remarks import remarks
@@ -32,6 +33,8 @@ def plan_of(question: Question, choice: Choice) -> Plan:
     )
     waiting = host_needs(question, choice)
     unverified = "the plan is for another machine" if question.foreign else "the host is not ready" if waiting else None
+    inside = tuple(environment_steps(question, choice, record, unverified))
+    builds = builds_in(inside)
     return Plan(
         route=choice.chosen[0].offer.route,
         device=choice.device,
@@ -42,10 +45,10 @@ def plan_of(question: Question, choice: Choice) -> Plan:
         constraints=record.constraints,
         env=record.variables,
         driver=choice.driver,
-        builds=tuple(build for candidate in choice.chosen for build in candidate.offer.builds),
-        steps=(*system_steps(question, choice), *environment_steps(question, choice, record, unverified)),
+        builds=builds,
+        steps=(*prepare_step(question, choice, builds), *system_steps(question, choice), *inside),
         rejected=rejected(choice),
-        findings=by_severity((*waiting, *remarks(question, choice))),
+        findings=by_severity((*waiting, *remarks(question, choice), *build_remarks(builds))),
     )
 
 
@@ -56,5 +59,6 @@ def _packages(question: Question, choice: Choice) -> tuple[Package, ...]:
 
 def _variables(question: Question, choice: Choice) -> dict[str, str]:
     variables = visibility(question.machine, choice.gpus, new_driver=choice.driver is not None)
+    variables |= {name: value for candidate in choice.chosen for name, value in candidate.offer.variables.items()}
     override = choice.chosen[0].override
     return variables | ({"HSA_OVERRIDE_GFX_VERSION": override} if override else {})

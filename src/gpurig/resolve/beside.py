@@ -1,5 +1,6 @@
 """What has to go beside an offer: its companions, and the packages that pin it."""
 
+from collections.abc import Sequence
 from functools import cache
 
 from msgspec import Struct
@@ -7,11 +8,13 @@ from msgspec import Struct
 from gpurig.catalog.files import releases
 from gpurig.catalog.frameworks import torch_releases
 from gpurig.model.findings import Finding
+from gpurig.model.machine import Gpu
 from gpurig.model.offer import Companion, Offer
 from gpurig.model.request import Wish
 from gpurig.model.specifiers import admits, demand
 from gpurig.model.variants import device_of, toolkit_of
 from gpurig.model.versions import number
+from gpurig.resolve.question import Question
 
 
 class Beside(Struct, frozen=True):
@@ -19,10 +22,13 @@ class Beside(Struct, frozen=True):
     companions: tuple[Companion, ...]
     dependents: tuple[str, ...]
     findings: tuple[Finding, ...]
+    compiles: dict[str, str] = {}  # what has to be compiled against it, with the version where that is settled
+    extensions: tuple[str, ...] = ()  # the requirements of the extensions whose wheels match it
 
 
-def beside(offer: Offer, wish: Wish, installed: dict[str, str], arch: str) -> Beside:
-    pythons, companions, dependents = frozenset(offer.needs), [], []
+def beside(offer: Offer, wish: Wish, question: Question, gpus: Sequence[Gpu]) -> Beside:
+    installed, arch, asked = question.target.installed, question.arch, question.request.build.wanted
+    pythons, companions, dependents, compiles = frozenset(offer.needs), [], [], {}
     findings = [
         _mismatch(f"{holder} needs {wish.framework}{specifier}.")
         for holder, specifier in wish.held_by.items()
@@ -34,18 +40,37 @@ def beside(offer: Offer, wish: Wish, installed: dict[str, str], arch: str) -> Be
         if wanted:
             companions.append(wanted[0])
             pythons &= frozenset(wanted[0].pythons)
+            compiles |= {name: wanted[0].package.version} if offer.route == "source" or name in asked else {}
         else:
             findings.append(_mismatch(f"No {name}{specifier} goes with it."))
     for name, specifier in wish.dependents.items():
         pins = _pins(name, specifier, wish.framework, arch)
         version = next((version for version, pin in pins.items() if admits(pin, offer.package.version)), None)
-        if version:
+        if version and (
+            name in asked
+            or ((offer.route == "source" or _native_code(name, offer)) and _compiles(name, offer, gpus, arch))
+        ):
+            compiles[name] = version
+        elif version:
             dependents.append(f"{name}=={version}")
             pythons &= frozenset(releases(name, arch)[version].files)
             findings += _native_code(name, offer)
         elif pins:
             findings.append(_mismatch(f"No {name}{specifier} is built for it."))
-    return Beside(pythons, tuple(companions), tuple(dependents), tuple(findings))
+    found = Beside(pythons, tuple(companions), tuple(dependents), tuple(findings), compiles)
+    if not (compiles or wish.extensions):
+        return found
+    from gpurig.resolve.extensions import extended
+
+    return extended(found, offer, wish, question, gpus)
+
+
+def _compiles(name: str, offer: Offer, gpus: Sequence[Gpu], arch: str) -> bool:
+    """Whether a package whose wheel does not go with this torch has a recipe that does."""
+    from gpurig.catalog.recipes import Subject, settings
+    from gpurig.resolve.extensions import obstacles
+
+    return bool(settings(Subject(name=name)).git) and not any(obstacles(name, offer, gpus, arch))
 
 
 def _mismatch(summary: str) -> Finding:

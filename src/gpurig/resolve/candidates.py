@@ -23,11 +23,14 @@ AskChannel = Callable[[str], Sequence[Offer]]
 
 def candidates(wish: Wish, device: Device, judge: Judge, ask_channel: AskChannel) -> list[Candidate]:
     question = judge.question
-    route = question.request.route
+    route = "source" if wish.framework in question.request.build.wanted else question.request.route
 
     def judged(offers: Iterable[Offer], on: Device = device) -> list[Candidate]:
         return [judge(offer, wish) for offer in offers if is_wanted(offer, wish, on)]
 
+    if question.only:
+        own = (offer for offer in question.only if offer.package.name == wish.framework)
+        return [_as_given(judge(offer, wish), device) for offer in own]
     if wish.wheel:
         offer = next(offer for offer in question.found if offer.package.name == wish.framework)
         return [_as_given(judge(offer, wish), device)]
@@ -39,7 +42,24 @@ def candidates(wish: Wish, device: Device, judge: Judge, ask_channel: AskChannel
             found += _last_resort(judged, judge)
     if route == "conda" or (route is None and device != "rocm" and _conda_could_win(found, wish, device, judge)):
         found += judged(ask_channel(wish.framework))
+    if route == "source" or (route is None and _source_could_win(found, wish, judge)):
+        from gpurig.resolve.from_source import source_candidates
+
+        found += source_candidates(wish, device, judge)
     return found
+
+
+def _source_could_win(prebuilt: list[Candidate], wish: Wish, judge: Judge) -> bool:
+    """Hours of compiling are no answer to an index that is down, or to an environment of the wrong kind."""
+    question = judge.question
+    record = question.target.record
+    if record and any(package.name == wish.framework and package.index == "local" for package in record.packages):
+        return True  # so that what was compiled last time stays
+    if best(prebuilt):
+        return False
+    lasting = {key: why for key, why in question.ruled_out.items() if why.cause != "download-failed"}
+    anew = Judge(replace(question, target=replace(question.target, kind=None), ruled_out=lasting), judge.gpus)
+    return not any(anew(candidate.offer, wish).verdict != "fails" for candidate in prebuilt)
 
 
 def _as_given(candidate: Candidate, device: Device) -> Candidate:

@@ -12,9 +12,10 @@ from gpurig.model.machine import Gpu
 from gpurig.model.needs import Needs
 from gpurig.model.offer import Offer
 from gpurig.model.request import Wish
-from gpurig.model.versions import number, within
+from gpurig.model.variants import device_of, toolkit_of
+from gpurig.model.versions import number, short, within
 from gpurig.model.wording import listed
-from gpurig.resolve.beside import beside
+from gpurig.resolve.beside import Beside, beside
 from gpurig.resolve.question import Question
 from gpurig.resolve.system import amd_driver, driver_faults, nvidia_driver, system_rocm
 
@@ -31,6 +32,13 @@ class _Way:
         self.override: str | None = None
 
 
+def _rocm_span(offer: Offer, extras: Beside) -> str | None:
+    """A wheel may bring ROCm's libraries, but compiling against it takes the system's hipcc."""
+    variant = offer.package.variant
+    compiles = extras.compiles and device_of(variant) == "rocm"
+    return offer.system_rocm or (short(toolkit_of(variant) or "") if compiles else None)
+
+
 class Judge:
     """Judges offers for one set of GPUs. Many builds have the same needs, so each set of needs is judged once."""
 
@@ -43,7 +51,7 @@ class Judge:
 
     def __call__(self, offer: Offer, wish: Wish) -> Candidate:
         question = self.question
-        extras = beside(offer, wish, question.target.installed, question.arch)
+        extras = beside(offer, wish, question, self.gpus)
         pythons = [python for python in offer.needs if python in extras.pythons and question.python in (None, python)]
         findings = [*self._ruled_out(offer), *extras.findings]
         if not pythons:
@@ -53,7 +61,7 @@ class Judge:
         findings += way.fit.findings
         findings += [doubt(offer.doubt)] if offer.doubt else []
         findings += [Finding("caveat", "warning", caveat) for caveat in offer.caveats]
-        rocm, replaces = self._system_rocm(offer, findings)
+        rocm, replaces = self._system_rocm(_rocm_span(offer, extras), findings)
         result = add_up(findings)
         return Candidate(
             offer=offer,
@@ -62,6 +70,8 @@ class Judge:
             pythons=tuple(python for python in pythons if ways[python].fit.verdict == way.fit.verdict),
             companions=extras.companions,
             dependents=extras.dependents,
+            compiles=extras.compiles,
+            extensions=extras.extensions,
             driver=way.driver,
             rocm=rocm,
             replaces=way.replaces + replaces,
@@ -74,7 +84,14 @@ class Judge:
         found = [ruled_out[key] for key in (offer.key, offer.package.index) if key in ruled_out]
         if offer.route == "conda" and self.question.target.kind == "venv":
             summary = f"It needs a conda environment, and {self.question.target.path} is a venv."
-            found.append(Finding("no-matching-wheel", "error", summary, fix="Name a new folder with --env."))
+            found.append(
+                Finding(
+                    "no-matching-wheel",
+                    "error",
+                    summary,
+                    fix="Name a new folder with --env, or compile with --route source.",
+                )
+            )
         return found
 
     def _no_python(self, offer: Offer) -> Finding:
@@ -87,15 +104,15 @@ class Judge:
             "no-matching-wheel", "error", summary, fix="Leave out --python, and name a new folder with --env."
         )
 
-    def _system_rocm(self, offer: Offer, findings: list[Finding]) -> tuple[str | None, tuple[Finding, ...]]:
-        if not offer.system_rocm:
+    def _system_rocm(self, span: str | None, findings: list[Finding]) -> tuple[str | None, tuple[Finding, ...]]:
+        if not span:
             return None, ()
-        rocm = system_rocm(self.machine, offer.system_rocm)
+        rocm = system_rocm(self.machine, span)
         findings += [rocm.problem] if rocm.problem else []
         if rocm.install is None:
             return None, ()
         have = listed(self.machine.rocm_versions)
-        summary = f"It needs ROCm {offer.system_rocm} on the system" + (f"; you have {have}." if have else ".")
+        summary = f"It needs ROCm {span} on the system" + (f"; you have {have}." if have else ".")
         lacking = Finding("toolkit-mismatch" if have else "toolkit-not-found", "error", summary)
         findings += [lacking] if self.question.request.no_system else []
         return rocm.install, (lacking,) if have else ()

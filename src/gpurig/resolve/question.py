@@ -7,7 +7,7 @@ from msgspec import Struct
 from gpurig.model.environment import Target
 from gpurig.model.findings import Finding
 from gpurig.model.machine import Machine
-from gpurig.model.offer import Offer
+from gpurig.model.offer import Extension, Offer
 from gpurig.model.request import Request, Wishes
 from gpurig.model.versions import short
 
@@ -20,6 +20,9 @@ class Question(Struct, frozen=True, kw_only=True):
     today: date
     foreign: bool = False  # the machine is not the one that gpurig runs on
     found: tuple[Offer, ...] = ()  # builds beyond the catalog: community wheels, and newer releases
+    only: tuple[Offer, ...] = ()  # where given, the one set of builds to choose among: a saved plan's, or a fleet's
+    build_host: Machine | None = None  # the cores and memory of the machine that compiles, where that is another
+    extensions: dict[str, Extension] = {}
     # What turned out not to work, by an offer's key or an index's name.
     ruled_out: dict[str, Finding] = {}
 

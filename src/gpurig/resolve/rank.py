@@ -20,6 +20,8 @@ def best(candidates: Sequence[Candidate], keep: Target | None = None) -> Candida
         field = _prefer(field, lambda c: is_installed(c, keep) and not c.replaces)
     field = _prefer(field, lambda c: c.offer.route != "source")
     field = _prefer(field, lambda c: c.verdict == "fits")
+    fewest = min((len(c.compiles) for c in field), default=0)
+    field = _prefer(field, lambda c: len(c.compiles) == fewest)
     field = _prefer(field, lambda c: not c.jit)
     field = _prefer(field, lambda c: not c.replaces, unless_years_behind=DRIVER_KEPT_YEARS)
     field = _prefer(field, lambda c: c.override is None)

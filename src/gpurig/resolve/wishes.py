@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from gpurig.catalog.files import releases
 from gpurig.catalog.projects import framework_of, parent_of, projects
+from gpurig.catalog.recipes_tools import is_extension
 from gpurig.model.environment import Target, canonical
 from gpurig.model.errors import InputError
 from gpurig.model.needs import Device
@@ -49,14 +50,19 @@ def read_wishes(request: Request, target: Target, arch: str) -> Wishes:
     for spec in (_Spec(text.strip()) for text in request.specs):
         framework, parent = framework_of(spec.name), parent_of(spec.name) or _dependent_of(spec.name)
         owner = framework or (None if spec.url else parent)
-        if owner is None:
+        if not framework and _is_extension(spec, request):
+            if applies(spec.marker, arch=arch, python=python):
+                torch = wishes.get("torch") or Wish(framework="torch")
+                wishes["torch"] = replace(torch, extensions=torch.extensions | {spec.name: spec.specifier})
+        elif owner is None:
             further.append(spec.text)
         elif applies(spec.marker, arch=arch, python=python):
             wishes[owner] = _with(wishes.get(owner) or Wish(framework=owner), spec)
             order.append(framework or spec.name)
             devices |= set() if request.device else _implied_device(spec)
             further += [spec.text] if _dependent_of(spec.name) else []
-    for name in _kept(wishes, target):
+    compiled = {name for wish in wishes.values() for name in wish.extensions}
+    for name in (name for name in _kept(wishes, target) if name not in compiled):
         owner = framework_of(name) or parent_of(name) or name
         wishes[owner] = _with(wishes.get(owner) or Wish(framework=owner), _Spec(name))
     constraints = [pin for pin in request.constraints if not _narrows(pin, wishes)]
@@ -83,6 +89,15 @@ def with_pulled_in(wishes: Wishes, versions: dict[str, str], holder: str) -> Wis
             replace(wish, held_by=wish.held_by | {holder: f"=={version}.*"}) if version and name == owner else wish
         )
     return replace(wishes, frameworks=tuple(found.values()), order=tuple(dict.fromkeys((*wishes.order, *versions))))
+
+
+def _is_extension(spec: _Spec, request: Request) -> bool:
+    """A companion or a dependent counts only with a source of its own; otherwise its pin on torch picks its release."""
+    if spec.name in request.build.sources:
+        return True
+    if spec.url or parent_of(spec.name) or _dependent_of(spec.name):
+        return False
+    return spec.name in request.build.wanted or is_extension(spec.name)
 
 
 def _dependent_of(name: str) -> str | None:

@@ -1,0 +1,116 @@
+"""How each project is compiled. Every row that matches a build adds to its recipe, later rows over earlier ones."""
+
+from functools import cache
+from typing import Any
+
+from msgspec import Struct, convert
+from msgspec.structs import replace
+
+from gpurig.catalog.known import matches
+from gpurig.catalog.load import curated
+from gpurig.catalog.sourced import Sourced
+from gpurig.model.build import Builder, Proof
+from gpurig.model.versions import within
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Text replaces an earlier row's, lists and tables add to it. `Recipe` explains the fields that it shares."""
+
+    builder: Builder = "extension"
+    git: str = ""  # empty: the source archive on the package index
+    ref: str = ""
+    # Toolkits in order of preference: those that its makers test with, those of the same generation, and those
+    # about which nothing is known.
+    toolkits: str = ""
+    doubtful_toolkits: str = ""
+    cudnn: str = ""  # the lowest release of each major version that it takes, in order of preference
+    hermetic: dict[str, str] = {}  # by toolkit, the CUDA and cuDNN releases that bazel fetches itself
+    gcc: str = ".."
+    clang: str = ""
+    bazel: str = ""
+    serves: str = "*"  # patterns of the GPUs that it has code for
+    cubins: str = ""  # the only targets that it can be told to compile for
+    doubt: str = ""
+    packages: tuple[str, ...] = ()
+    requirements: tuple[str, ...] = ()
+    variables: dict[str, str] = {}
+    flags: tuple[str, ...] = ()
+    configs: tuple[str, ...] = ()
+    target: str = ""
+    packager_flags: tuple[str, ...] = ()
+    remove: tuple[str, ...] = ()
+    run_variables: dict[str, str] = {}  # for the environment that it is installed in
+    core_hours: float = 0
+    disk_gb: float = 0
+    job_gb: float = 0
+    proof: Proof = "never"
+
+
+class _Match(Sourced, frozen=True, kw_only=True):
+    names: str = "*"
+    releases: str = ".."
+    devices: str = "*"
+    torch: str = ".."  # the release that an extension is built against
+    toolkit: str = ".."
+    gpus: str = "*"  # it applies where one of the targets matches
+    part: str = ""  # it applies only where this optional part is asked for
+    gives: dict[str, Any] = {}
+
+
+class Subject(Struct, frozen=True, kw_only=True):
+    """What a recipe is wanted for. An unknown version matches only the rows that are for every release."""
+
+    name: str
+    version: str = ""
+    device: str = "cpu"
+    toolkit: str = ""
+    targets: tuple[str, ...] = ()
+    torch: str = ""
+    parts: tuple[str, ...] = ()
+
+
+class _Table(Struct):
+    row: tuple[_Match, ...]
+
+
+OWN_TABLES = ("torch", "tensorflow", "rocblas")
+
+
+@cache
+def _rows(name: str) -> tuple[_Match, ...]:
+    return curated(f"recipes/{name if name in OWN_TABLES else 'extensions'}", _Table).row
+
+
+def _in(version: str, span: str) -> bool:
+    return span == ".." or bool(version and within(version, span))
+
+
+def _applies(row: _Match, subject: Subject) -> bool:
+    return (
+        _in(subject.version, row.releases)
+        and matches(subject.name, row.names)
+        and matches(subject.device, row.devices)
+        and _in(subject.torch, row.torch)
+        and _in(subject.toolkit, row.toolkit)
+        and (row.gpus == "*" or any(matches(target, row.gpus) for target in subject.targets))
+        and row.part in ("", *subject.parts)
+    )
+
+
+@cache
+def settings(subject: Subject) -> Settings:
+    said: dict[str, Any] = {}
+    for row in _rows(subject.name):
+        for field, value in row.gives.items() if _applies(row, subject) else ():
+            earlier = said.get(field, type(value)())
+            said[field] = (
+                earlier + value if isinstance(value, list) else earlier | value if isinstance(value, dict) else value
+            )
+    return convert(said, Settings)
+
+
+def parts_of(subject: Subject) -> set[str]:
+    """The optional parts that this build can have."""
+    named = {row.part for row in _rows(subject.name) if row.part}
+    with_all = replace(subject, parts=tuple(named))
+    return {row.part for row in _rows(subject.name) if row.part and _applies(row, with_all)}

@@ -1,0 +1,101 @@
+"""What compiling a framework for these GPUs would give, for each toolkit that suits a release."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from gpurig.catalog.cuda import toolkit as toolkit_row
+from gpurig.catalog.files import Release, releases
+from gpurig.catalog.known import known
+from gpurig.catalog.projects import projects
+from gpurig.catalog.recipes import OWN_TABLES, Settings, Subject, settings
+from gpurig.catalog.recipes_tools import cuda_packages, tools
+from gpurig.catalog.rocm import stock_rocblas
+from gpurig.model.environment import Package
+from gpurig.model.needs import Device, Needs
+from gpurig.model.offer import Offer
+from gpurig.model.versions import number
+from gpurig.resolve.offers.common import shared_pins
+from gpurig.resolve.offers.torch import companions_of
+from gpurig.resolve.targets import cuda_target, cudnn_for, cudnn_spec, rocblas_rebuilds, rocm_target
+
+
+def buildable(framework: str) -> list[Release]:
+    """The releases that have a recipe, under any of the framework's names on PyPI."""
+    if framework not in OWN_TABLES:
+        return []
+    names = [name for name in projects().framework[framework].distributions if not name.endswith("-rocm")]
+    found = {version: release for name in reversed(names) for version, release in releases(name).items()}
+    ordered = sorted(found.values(), key=lambda release: number(release.version))
+    return [each for each in ordered if _has_recipe(settings(Subject(name=framework, version=each.version)))]
+
+
+def _has_recipe(recipe: Settings) -> bool:
+    return recipe.builder != "tensorflow" or bool(recipe.bazel)
+
+
+def source_offers(framework: str, release: Release, device: Device, arches: Sequence[str]) -> Iterator[Offer]:
+    """In the recipe's order of preference, but first those that compile for each GPU's own architecture."""
+    subject = Subject(name=framework, version=release.version, device=device, targets=tuple(arches))
+    recipe = settings(subject)
+    if device == "cpu":
+        yield _offer(subject, release, "cpu", Needs(device="cpu", glibc=tools().glibc))
+        return
+    toolkits = [*recipe.toolkits.split(), *recipe.doubtful_toolkits.split()]
+    if device == "cuda":
+        toolkits.sort(key=lambda toolkit: any(cuda_target(arch, toolkit) != arch for arch in arches))
+    for toolkit in toolkits:
+        offer = (_for_cuda if device == "cuda" else _for_rocm)(replace(subject, toolkit=toolkit), release)
+        untried = f"Whether this release compiles with {offer.package.variant} is unknown."
+        yield replace(offer, doubt=recipe.doubt or (None if toolkit in recipe.toolkits.split() else untried))
+
+
+def _offer(subject: Subject, release: Release, variant: str, needs: Needs) -> Offer:
+    package = Package(subject.name, release.version, variant, "local")
+    return Offer(
+        route="source",
+        package=package,
+        released=release.released,
+        needs=dict.fromkeys(release.files, replace(needs, cpu_arch="x86_64")),
+        constraints=known(subject.name, release.version, "cpu", "pypi").constraints,
+        companions=companions_of(package) if subject.name == "torch" else {},
+        pins={name: pin for name, pin in shared_pins(release).items() if name in ("numpy", "protobuf")},
+        variables=settings(subject).run_variables,
+    )
+
+
+def _for_cuda(subject: Subject, release: Release) -> Offer:
+    packages, row = cuda_packages(subject.toolkit), toolkit_row(subject.toolkit)
+    targets = [target for arch in subject.targets if (target := cuda_target(arch, subject.toolkit))]
+    # Where it cannot compile for a GPU, the ends of its range let `fit` say so.
+    ends = (row.sm.split("..")[0], row.sm.split("..")[-1]) if row else ()
+    sm = tuple(dict.fromkeys(target.removeprefix("sm_") for target in targets)) or ends
+    cudnn = cudnn_for(settings(subject), subject.toolkit, subject.targets)
+    needs = Needs(device="cuda", glibc=packages.glibc, cuda=subject.toolkit, cudnn=cudnn, sm=sm)
+    libraries = [spec.format(cuda=subject.toolkit) for spec in packages.runtime]
+    libraries += [cudnn_spec(cudnn, subject.targets), "nccl"] if cudnn else []
+    offer = _offer(subject, release, "cu" + subject.toolkit.replace(".", ""), needs)
+    return replace(offer, libraries=tuple(libraries), preloads=True)
+
+
+def _for_rocm(subject: Subject, release: Release) -> Offer:
+    rocm, variant = subject.toolkit, f"rocm{subject.toolkit}"
+    # TensorFlow skips a GPU that is not on its own list, whatever it was compiled for.
+    accepted = known(subject.name, release.version, variant, "pypi").needs.gfx if subject.name == "tensorflow" else ()
+    targets = tuple(dict.fromkeys(rocm_target(arch, rocm, accepted or None) for arch in subject.targets))
+    rebuilt, stock = tuple(target for target in targets if rocblas_rebuilds(target, rocm)), stock_rocblas(rocm)
+    needs = Needs(
+        device="rocm",
+        rocm=rocm,
+        gfx=targets if not accepted or set(targets) <= set(accepted) else accepted,
+        rocblas=stock and stock + rebuilt,
+    )
+    offer = _offer(subject, release, variant, needs)
+    rocblas = settings(Subject(name="rocblas", version=rocm, device="rocm", targets=rebuilt))
+    renamed = "tensorflow-rocm" if subject.name == "tensorflow" else None
+    return replace(
+        offer,
+        package=replace(offer.package, distribution=renamed),
+        system_rocm=rocm,
+        variables=offer.variables | rocblas.run_variables,
+    )
