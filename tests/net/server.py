@@ -5,6 +5,7 @@ import os
 import re
 import ssl
 import threading
+from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -23,6 +24,8 @@ class Server(ThreadingHTTPServer):
         self.files: dict[str, bytes] = {}
         self.redirects: dict[str, str] = {}
         self.faults: list[int | str | None] = []
+        self.is_faulty = lambda path, headers: True
+        self.password: str | None = None  # "user:secret"
         self.ranges = True
         self.seen: list[tuple[str, dict[str, str]]] = []
         self.sent = 0
@@ -46,10 +49,22 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_) -> None:
         pass
 
+    def do_HEAD(self) -> None:
+        content = self.server.files.get(self.path)
+        self.send_response(404 if content is None else 200)
+        self.send_header("Content-Length", str(len(content or b"")))
+        self.send_header("Accept-Ranges", "bytes" if self.server.ranges else "none")
+        self.end_headers()
+
     def do_GET(self) -> None:
         server = self.server
         server.seen.append((self.path, dict(self.headers)))
-        fault = server.faults.pop(0) if server.faults else None
+        fault = server.faults.pop(0) if server.faults and server.is_faulty(self.path, self.headers) else None
+        if (
+            server.password
+            and self.headers.get("Authorization") != f"Basic {b64encode(server.password.encode()).decode()}"
+        ):
+            fault = 401
         if fault == "stall":
             server.closing.wait()
         elif isinstance(fault, int):

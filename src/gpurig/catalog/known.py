@@ -102,7 +102,7 @@ def _layered(rows: tuple[NeedsRow, ...], variant: str) -> Known:
 def overlay(documented: Needs, measured: Needs) -> Needs:
     """What was measured, with the documented facts in its gaps."""
     facts = {name: value for name, value in asdict(measured).items() if value not in (None, ())}
-    if measured.sm or measured.ptx:
+    if (measured.sm or measured.ptx) and "ptx" not in measured.unseen:
         facts |= {"sm": measured.sm, "ptx": measured.ptx}
     return replace(documented, **facts)
 

@@ -26,6 +26,7 @@ class Projects(Struct, frozen=True):
     wheels_only: tuple[str, ...]
     rivals: tuple[str, ...]
     vendor_packages: str
+    stack: str
     framework: dict[str, Framework]
 
 

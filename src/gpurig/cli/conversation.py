@@ -36,10 +36,10 @@ class Conversation(Dialogue):
     def confirm(self, question: str) -> bool:
         return self.yes or (self.can_consent and click.confirm(question, default=True, err=True))
 
-    def conclude(self, result: Installation, machine: Machine | None = None) -> int:
-        """Print the outcome, and give the exit code."""
+    def conclude(self, result: Installation, machine: Machine | None = None, **more: object) -> int:
+        """Print the outcome, and give the exit code. `more` are further keys of the JSON."""
         if self.as_json:
-            output.print_json(result)
+            output.print_json(result, **more)
         elif result.route == "none":
             self.show(result, machine)
         else:

@@ -37,7 +37,10 @@ def progress(text: str) -> None:
     say(text, err=True)
 
 
-def print_json(value: object) -> None:
+def print_json(value: object, **more: object) -> None:
+    """`more` are further keys beside a struct's own."""
+    if more and isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value) | more
     click.echo(redact(msgspec.json.format(msgspec.json.encode(value), indent=2).decode()))
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from gpurig.cli import options, output
+from gpurig.model.errors import InputError
 
 if TYPE_CHECKING:
     from gpurig.jobs.planner import Planner
@@ -72,15 +73,33 @@ def request_of(given: dict[str, Any]) -> "Request":
     return with_specs(request, given.get("specs", ()), given.get("files", ()))
 
 
-def planner_of(given: dict[str, Any], request: "Request | None" = None, *, installing: bool = False) -> "Planner":
+def fleet_folder(given: dict[str, Any]) -> bool:
+    folders = [path for path in given["machine_files"] if path.is_dir()]
+    if folders and (len(given["machine_files"]) > 1 or given["root"]):
+        raise InputError("A folder of machine files stands alone.", "Give no other --machine and no --root with it.")
+    return bool(folders)
+
+
+def settings_of(given: dict[str, Any]) -> dict[str, Any]:
+    """A Planner's keyword arguments."""
+    named = {name: given[name] for name in ("env", "root", "mirrors", "offline", "refresh")}
+    return named | {"foreign": bool(given["machine_files"] or given["root"]), "say": output.progress}
+
+
+def request_or_project(given: dict[str, Any]) -> tuple["Request", dict[str, Any]]:
+    """With a Planner's keyword arguments. Where nothing was named, the project in this folder says what it needs."""
+    request, settings = request_of(given), settings_of(given)
+    if request.specs or given.get("files"):
+        return request, settings
+    from gpurig.jobs.project import with_project
+
+    request, requires_python = with_project(request, Path.cwd(), output.progress)
+    return request, settings | {"requires_python": requires_python}
+
+
+def planner_of(given: dict[str, Any], request: "Request | None" = None, **options: Any) -> "Planner":
     from gpurig.jobs.machine import load_machine
     from gpurig.jobs.planner import Planner
 
-    return Planner(
-        request or request_of(given),
-        load_machine(given["machine_files"], given["root"]),
-        foreign=bool(given["machine_files"] or given["root"]),
-        **{name: given[name] for name in ("env", "root", "mirrors", "offline", "refresh")},
-        installing=installing,
-        say=output.progress,
-    )
+    request, settings = (request, settings_of(given)) if request else request_or_project(given)
+    return Planner(request, load_machine(given["machine_files"], given["root"]), **settings, **options)

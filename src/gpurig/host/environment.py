@@ -13,6 +13,7 @@ from gpurig.model.environment import Record, Target, canonical
 from gpurig.model.errors import InputError
 
 RECORD = Path(".gpurig/environment.json")
+CONSTRAINTS = Path(".gpurig/constraints.txt")
 
 
 class Distribution(Struct, frozen=True):
@@ -36,8 +37,10 @@ class Distribution(Struct, frozen=True):
 
     def came_from(self, url: str | None) -> bool:
         """Whether it was installed from this path or URL; for None, from an index."""
-        recorded = self._text("direct_url.json")
-        return url.partition("#")[0].rpartition("/")[2].rpartition("@")[2] in recorded if url else not recorded
+        from urllib.parse import unquote
+
+        recorded = unquote(self._text("direct_url.json"))
+        return unquote(url).partition("#")[0].rpartition("/")[2].rpartition("@")[2] in recorded if url else not recorded
 
     def _text(self, name: str) -> str:
         try:
@@ -102,6 +105,8 @@ class Environment(Struct, frozen=True):
         record = self.record()
         variables = {**(record.variables if record else {}), **os.environ}
         variables.pop("PYTHONHOME", None)
+        if (self.path / CONSTRAINTS).exists():
+            variables.setdefault("UV_CONSTRAINT", (self.path / CONSTRAINTS).as_uri())
         variables["PATH"] = os.pathsep.join([str(self.path / "bin"), os.environ.get("PATH", os.defpath)])
         variables["CONDA_PREFIX" if self.kind == "conda" else "VIRTUAL_ENV"] = str(self.path)
         return variables

@@ -27,3 +27,8 @@ def data_folder() -> Path:
 
 def config_folder() -> Path:
     return _folder("GPURIG_CONFIG_DIR", "XDG_CONFIG_HOME", ".config")
+
+
+def built_wheel(key: str) -> Path | None:
+    """The finished wheel of a build from source."""
+    return next((cache_folder() / "wheels" / key).glob("*.whl"), None)

@@ -1,6 +1,7 @@
 """conda-forge through rattler: list a package's builds, solve for a platform, and unpack. No conda is needed."""
 
 import asyncio
+import json
 import os
 import sys
 from collections.abc import Coroutine, Iterable, Sequence
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpurig.catalog.cpus import levels
 from gpurig.host.folders import cache_folder
+from gpurig.installers.downloads import fetch
 from gpurig.model.actions import InstallConda, Locked, Platform
 from gpurig.model.errors import NetworkError, NothingFitsError, StepError
 from gpurig.model.rows import CondaRecord
@@ -39,7 +41,7 @@ def listing(names: Sequence[str], arch: str, sources: Sources) -> list[CondaReco
 
 
 def lock(action: InstallConda, prefix: Path, sources: Sources) -> tuple[Locked, ...]:
-    """What the prefix has stays, at its present version where that still fits."""
+    """What the prefix has stays, at its present version where that still fits; so does what the action prefers."""
     from rattler import PrefixRecord, solve
     from rattler.exceptions import SolverError
 
@@ -55,7 +57,7 @@ def lock(action: InstallConda, prefix: Path, sources: Sources) -> tuple[Locked, 
                 [*action.specs, *kept],
                 gateway=_gateway(sources.offline),
                 platforms=[_SUBDIRS.get(arch, "linux-64"), "noarch"],  # type: ignore[list-item]
-                locked_packages=present,
+                locked_packages=present or _preferred(action, sources),
                 virtual_packages=_virtual_packages(action.platform),
                 constraints=[" ".join(split(pin)[:2]).replace("dev", "") for pin in action.constraints],
             )
@@ -65,6 +67,31 @@ def lock(action: InstallConda, prefix: Path, sources: Sources) -> tuple[Locked, 
         summary = f"conda-forge cannot put {action.specs[-1]} together for this machine."
         raise NothingFitsError(summary, "Loosen the pins.", cause="package-conflict", evidence=evidence) from None
     return tuple(sorted(map(_locked, solved), key=lambda file: file.name))
+
+
+def _preferred(action: InstallConda, sources: Sources) -> list["RepoDataRecord"]:
+    found = _query(action.prefer, action.platform.arch, sources) if action.prefer else []
+    found = [record for record in found if not record.track_features]  # variants that conda takes only when asked
+    usable = [
+        r
+        for r in found
+        if str(r.version) == action.prefer[r.name.normalized] and suits_python(r.depends, action.platform.python)
+    ]
+    return list(
+        {record.name.normalized: record for record in sorted(usable, key=lambda record: record.build_number)}.values()
+    )
+
+
+def suits_python(depends: Iterable[str], python: str) -> bool:
+    pins = [line.split()[1] for line in depends if line.startswith(("python ", "python_abi "))]
+    return all(admits(pin, f"{python}.0") or admits(pin, f"{python}.99") for pin in pins)
+
+
+def admits(spec: str, version: str) -> bool:
+    """By conda's own rules for versions."""
+    from rattler import Version, VersionSpec
+
+    return VersionSpec(spec).matches(Version(version))
 
 
 def _leaves(records: Sequence["RepoDataRecord"]) -> list["RepoDataRecord"]:
@@ -84,27 +111,35 @@ def _locked(record: "RepoDataRecord") -> Locked:
 
 def unpack(files: Sequence[Locked], arch: str, stage: Path, prefix: Path, sources: Sources) -> None:
     """Lay the packages out under `stage`, with their embedded paths set for `prefix`."""
-    from rattler import Subdir, install
+    from rattler import RepoDataRecord, Subdir, install
 
-    listed = {record.file_name: record for record in _query([file.name for file in files], arch, sources)}
-    for file in files:
-        if file.filename not in listed or _locked(listed[file.filename]).sha256 != file.sha256:
-            raise NetworkError(f"The channel no longer has {file.filename} as it was planned.", "Plan again.")
-    unpacking = install(
-        [listed[file.filename] for file in files],
-        stage,
-        cache_dir=cache_folder() / "conda" / "packages",
-        platform=Subdir(_SUBDIRS.get(arch, "linux-64")),
-        show_progress=sys.stderr.isatty(),
-        alternative_target_prefix=prefix,
-    )
+    async def unpacking(archives: list[Path]) -> None:
+        await install(
+            await asyncio.gather(*map(RepoDataRecord.from_package_archive, archives)),
+            stage,
+            cache_dir=cache_folder() / "conda" / "packages",
+            platform=Subdir(_SUBDIRS.get(arch, "linux-64")),
+            show_progress=sys.stderr.isatty(),
+            alternative_target_prefix=prefix,
+        )
+
+    archives = fetch(files, sources)
     try:
-        _wait(unpacking)
-    except Exception as error:  # rattler has one exception class for every failure of an install
-        said = redact(str(error))
-        if "No space left" in said:
-            raise StepError("The disk is full.", "Free some space.", cause="disk-full", evidence=(said,)) from None
-        raise NetworkError("Could not fetch the packages from conda-forge.", _FIX, evidence=(said,)) from None
+        _wait(unpacking(archives))
+    except Exception as error:  # rattler's failures share no class
+        full = "No space left" in str(error)
+        summary, fix = (
+            ("The disk is full.", "Free some space.") if full else ("Could not unpack the conda packages.", "")
+        )
+        raise StepError(summary, fix, cause="disk-full" if full else None, evidence=(str(error),)) from None
+    for file in files:  # conda should see the channel as their origin, not gpurig's cache
+        record = stage / "conda-meta" / f"{record_name(file)}.json"
+        origin = {"url": file.url, "channel": file.url.rsplit("/", 2)[0]}
+        record.write_text(json.dumps(json.loads(record.read_bytes()) | origin, indent=2), encoding="utf-8")
+
+
+def record_name(file: Locked) -> str:
+    return file.filename.removesuffix(".conda").removesuffix(".tar.bz2")
 
 
 def _query(names: Iterable[str], arch: str, sources: Sources) -> list["RepoDataRecord"]:

@@ -1,6 +1,7 @@
 """Resolve requirements with uv into locked files, and write those for uv to install."""
 
 import json
+import re
 import sys
 import tempfile
 import tomllib
@@ -17,6 +18,7 @@ from gpurig.model.offer import VendorIndex
 from gpurig.model.sources import Sources, redact
 from gpurig.model.versions import number
 
+_PLAIN = re.compile(r"[a-z0-9]([\w.-]*[a-z0-9])? \d+(\.\d+)*((a|b|rc|\.post|\.dev)\d+)*(\+[a-z0-9]+(\.[a-z0-9]+)*)?")
 # The glibc minor versions that uv can resolve for.
 _MANYLINUX = (17, 28, *range(31, 41))
 
@@ -84,7 +86,8 @@ def _project(wanted: Resolution) -> str:
 
 
 def _preferences(installed: Mapping[str, str]) -> str:
-    """uv keeps the versions of an earlier output where it can."""
+    """uv keeps the versions of an earlier output where it can. It refuses names and versions that only conda allows."""
+    installed = {name: version for name, version in installed.items() if _PLAIN.fullmatch(f"{name} {version}")}
     entries = (
         f"[[packages]]\nname = {_string(name)}\nversion = {_string(version)}\n" for name, version in installed.items()
     )

@@ -6,10 +6,12 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gpurig.host.folders import data_folder
 from gpurig.host.process import run
 from gpurig.installers.uv import uv
-from gpurig.model.actions import InstallConda, Platform
+from gpurig.model.actions import InstallConda, Locked, Platform
 from gpurig.model.errors import GpurigError, NetworkError
 from gpurig.model.sources import Sources
 from gpurig.model.versions import number, older, short
@@ -17,23 +19,37 @@ from gpurig.model.versions import number, older, short
 _OLDEST_FROM_UV = "3.8"
 
 
-def interpreter(version: str, present: list[str], sources: Sources, say: Callable[[str], None]) -> Path:
-    """`present` are the machine's own interpreters of that version."""
+def interpreter(
+    version: str,
+    present: list[str],
+    sources: Sources,
+    say: Callable[[str], None],
+    locked: tuple[Locked, ...] | None = None,
+) -> Path:
+    """`present` are the machine's own interpreters of that version. `locked` are conda-forge's packages of it."""
     own = data_folder() / "pythons" / version / "bin" / "python"
     if found := next((path for path in (*map(Path, present), own) if _runs(path, version)), None):
         return found
     say(f"Fetching Python {version}")
-    if not older(version, _OLDEST_FROM_UV) and uv(["python", "install", "--no-bin", version], sources).ok:
-        managed = uv(["python", "find", "--managed-python", "--system", version], sources)
-        if managed.ok and _runs(Path(managed.stdout.strip()), version):
-            return Path(managed.stdout.strip())
+    if not locked and (managed := _from_uv(version, sources)):
+        return managed
     try:
-        _from_conda_forge(version, own.parent.parent, sources)
+        here = Platform(python=short(version), arch=platform.machine(), glibc=platform.libc_ver()[1] or None)
+        _unpack(locked or conda_python(version, here, sources), own.parent.parent, sources)
     except GpurigError as error:
         fix = f"Install Python {version}, or name a mirror with --mirror conda-forge=URL."
         summary = f"Python {version} is not on this machine, and neither uv nor conda-forge could supply it."
         raise NetworkError(summary, fix, evidence=(str(error), *error.evidence)) from None
     return own
+
+
+def conda_python(version: str, target: Platform, sources: Sources) -> tuple[Locked, ...]:
+    from gpurig.installers import conda
+
+    # python_abi rules out the free-threaded and PyPy builds.
+    abi = f"cp{short(version).replace('.', '')}{'m' * older(version, '3.8')}"
+    action = InstallConda(platform=replace(target, cuda=None), specs=(f"python {version}.*", f"python_abi * *_{abi}"))
+    return conda.lock(action, Path(os.devnull), sources)
 
 
 def _runs(python: Path, version: str) -> bool:
@@ -43,18 +59,20 @@ def _runs(python: Path, version: str) -> bool:
     return said.ok and number(said.stdout)[: len(number(version))] == number(version)
 
 
-def _from_conda_forge(version: str, prefix: Path, sources: Sources) -> None:
+def _from_uv(version: str, sources: Sources) -> Path | None:
+    if older(version, _OLDEST_FROM_UV) or not uv(["python", "install", "--no-bin", version], sources).ok:
+        return None
+    found = Path(uv(["python", "find", "--managed-python", "--system", version], sources).stdout.strip())
+    return found if _runs(found, version) else None
+
+
+def _unpack(files: tuple[Locked, ...], prefix: Path, sources: Sources) -> None:
     from gpurig.installers import conda
 
-    here = Platform(python=short(version), arch=platform.machine(), glibc=platform.libc_ver()[1] or None)
     stage = prefix.with_name(f".{prefix.name}.{os.getpid()}")
     stage.parent.mkdir(parents=True, exist_ok=True)
     try:
-        # python_abi rules out the free-threaded and PyPy builds.
-        specs = (f"python {version}.*", f"python_abi * *_cp{here.python.replace('.', '')}{'m' * older(version, '3.8')}")
-        conda.unpack(
-            conda.lock(InstallConda(platform=here, specs=specs), stage, sources), here.arch, stage, prefix, sources
-        )
+        conda.unpack(files, platform.machine(), stage, prefix, sources)
         shutil.rmtree(prefix, ignore_errors=True)
         stage.rename(prefix)
     finally:

@@ -14,6 +14,7 @@ from gpurig.model.wording import did_you_mean
 
 # These would change which build is resolved, or where it goes.
 _IGNORED = ("UV_TORCH_BACKEND", "UV_PYTHON", "UV_SYSTEM_PYTHON", "UV_OVERRIDE", "UV_CONSTRAINT", "UV_NO_SOURCES")
+_PYTHONS = "https://github.com/astral-sh/python-build-standalone/releases/download"
 _NOT_FOUND = re.compile(r"(?:Because|because|and) (\S+) was not found in the (?:package registry|provided package loc)")
 _NOT_CACHED = re.compile(r"(\S+) was not found in the cache|Network connectivity is disabled|needs to be downloaded")
 _NETWORK = re.compile(
@@ -33,6 +34,11 @@ class MissingPackageError(InputError):
         self.name = name
 
 
+class ConflictError(NothingFitsError):
+    cause = "package-conflict"
+    said = ""  # the whole of uv's account
+
+
 def uv(arguments: Sequence[str | Path], sources: Sources, *, patient: bool = False, cwd: Path | None = None) -> Result:
     """An impatient run gives up on a silent index within seconds; a patient one is for downloads."""
     from uv import find_uv_bin
@@ -47,11 +53,12 @@ def uv(arguments: Sequence[str | Path], sources: Sources, *, patient: bool = Fal
 
 def _settings(sources: Sources, present: dict[str, str]) -> dict[str, str]:
     """As variables, since a command line shows its passwords to every user of the machine."""
+    pythons = sources.mirrored(_PYTHONS)
     wanted = {
         "UV_INDEX": sources.first_index,
         "UV_DEFAULT_INDEX": sources.index,
         "UV_EXTRA_INDEX_URL": " ".join(sources.extra_indexes),
-        "UV_FIND_LINKS": ",".join(sources.find_links),
+        "UV_FIND_LINKS": ",".join(map(_without_commas, sources.find_links)),
         "UV_INDEX_STRATEGY": "unsafe-best-match"
         if sources.best_match
         else "first-index"
@@ -59,11 +66,18 @@ def _settings(sources: Sources, present: dict[str, str]) -> dict[str, str]:
         else None,
         "UV_INSECURE_HOST": " ".join((*sources.insecure_hosts, *present.get("UV_INSECURE_HOST", "").split())),
         "SSL_CERT_FILE": present.get("SSL_CERT_FILE") or sources.certificates or present.get("REQUESTS_CA_BUNDLE"),
+        "UV_PYTHON_INSTALL_MIRROR": present.get("UV_PYTHON_INSTALL_MIRROR")
+        or (pythons if pythons != _PYTHONS else None),
         "HTTPS_PROXY": sources.proxy,
         "HTTP_PROXY": sources.proxy,
+        "UV_NO_WRAP": "1",
         "UV_SYSTEM_CERTS": present.get("UV_SYSTEM_CERTS", "1"),
     }
     return {name: value for name, value in wanted.items() if value}
+
+
+def _without_commas(location: str) -> str:
+    return location.replace(",", "%2C") if "://" in location else Path(location).absolute().as_uri()
 
 
 def failure(result: Result, doing: str) -> GpurigError:
@@ -82,10 +96,11 @@ def failure(result: Result, doing: str) -> GpurigError:
     if missing := _NOT_FOUND.search(said):
         return MissingPackageError(missing[1])
     if "No solution found" in said:
-        fix = "Loosen the pins that it names."
-        return NothingFitsError(
-            f"Could not {doing}: no set of versions fits.", fix, cause="package-conflict", evidence=evidence
+        conflict = ConflictError(
+            f"Could not {doing}: no set of versions fits.", "Loosen the pins that it names.", evidence=evidence
         )
+        conflict.said = said
+        return conflict
     if re.search(r"Failed to parse|Couldn't parse|Distribution not found|error: Failed to read", said):
         return InputError(f"Could not {doing}: a requirement cannot be used.", "Correct it.", evidence=evidence)
     return StepError(

@@ -9,12 +9,14 @@ from gpurig.installers import wheels
 from gpurig.jobs import preflight
 from gpurig.jobs.carry_out import carry_out, roll_back, tidy_unfinished, verified
 from gpurig.jobs.dialogue import Dialogue
+from gpurig.jobs.locking import costs_no_more, locked
 from gpurig.jobs.planner import Planner
-from gpurig.model.actions import Configure, InstallConda, InstallWheels
-from gpurig.model.errors import ConsentError, NetworkError, NothingFitsError
+from gpurig.model.actions import Configure, InstallConda, InstallWheels, Locked
+from gpurig.model.errors import ConsentError, GpurigError, NetworkError
 from gpurig.model.findings import Finding, by_severity, errors
 from gpurig.model.plan import Installation, Plan
 from gpurig.model.wording import listed, size
+from gpurig.resolve.rank import is_installed
 
 MOST_BUILDS_TRIED = 3
 # Another build would fail in the same way.
@@ -36,7 +38,7 @@ def install(planner: Planner, dialogue: Dialogue, command: str, timeout: float |
         for tries_left in reversed(range(MOST_BUILDS_TRIED)):
             plan = _prepared(plan, planner, context, dialogue)
             journal = _applied(plan, planner, context, dialogue, command)
-            result = verified(plan, journal, context, planner.question.machine, timeout)
+            result = _verified(plan, journal, context, planner, timeout)
             if result.ok or journal is None:
                 return result
             following = _next_plan(plan, result, planner) if tries_left else None
@@ -57,13 +59,13 @@ def _prepared(plan: Plan, planner: Planner, context: Context, dialogue: Dialogue
         if blocked:
             raise _left_to_the_user(plan)
         dialogue.require("")
-    while True:
-        try:
-            return _checked(_locked(plan, planner, context), planner, context)
-        except wheels.IndexDownError as error:
-            if settled and not planner.question.wishes.further:
-                return replace(plan, steps=tuple(step for step in plan.steps if step.purpose != "install"))
-            plan = _without_index(plan, error, planner, dialogue)
+    present = all(is_installed(candidate, planner.question.target) for candidate in planner.choice.chosen)
+    try:
+        return _checked(locked(plan, planner, context), planner, context)
+    except NetworkError:
+        if not (settled and present) or planner.question.wishes.further or planner.question.request.upgrade:
+            raise
+        return replace(plan, steps=tuple(step for step in plan.steps if step.purpose != "install"))
 
 
 def _left_to_the_user(plan: Plan) -> ConsentError:
@@ -76,44 +78,6 @@ def _left_to_the_user(plan: Plan) -> ConsentError:
     )
 
 
-def _without_index(plan: Plan, error: NetworkError, planner: Planner, dialogue: Dialogue) -> Plan:
-    index = next(c.offer.package.index for c in planner.choice.chosen if c.offer.vendor_index)
-    planner.rule_out(index, error.finding)
-    following = planner.plan()
-    if not _costs_no_more(following, plan):
-        raise NetworkError(f"{error} No other index has a build that fits.", error.fix)
-    dialogue.say(f"{error} Taking the next build that fits.")
-    return following
-
-
-def _costs_no_more(following: Plan, plan: Plan) -> bool:
-    """A fallback never brings a driver change or a compile that the first plan did without."""
-
-    def costly(of: Plan) -> set[str]:
-        return {step.summary for step in of.steps if step.root or step.purpose == "build"}
-
-    return following.route != "none" and costly(following) <= costly(plan)
-
-
-def _locked(plan: Plan, planner: Planner, context: Context) -> Plan:
-    waits = False  # wheels that go on top of conda packages or a build are resolved once those are there
-    for number, step in enumerate(plan.steps):
-        action = step.action
-        if isinstance(action, InstallConda):
-            from gpurig.installers import conda
-
-            locked = action.locked or conda.lock(action, context.environment.path / action.folder, context.sources)
-            plan = plan.with_action(number, replace(action, locked=locked))
-            waits = waits or (not action.folder and runner.pending([plan.steps[number]], context))
-        elif isinstance(action, InstallWheels) and not waits:
-            context.say("Resolving the packages")
-            plan = plan.with_action(
-                number, replace(action, locked=wheels.lock(action, context.environment, context.sources))
-            )
-        waits = waits or (step.purpose == "build" and runner.pending([step], context))
-    return plan
-
-
 def _checked(plan: Plan, planner: Planner, context: Context) -> Plan:
     environment, sources = context.environment, context.sources
     steps, findings, total = [], list(plan.findings), 0
@@ -121,6 +85,7 @@ def _checked(plan: Plan, planner: Planner, context: Context) -> Plan:
         action, new = step.action, []
         if isinstance(action, InstallWheels) and action.locked:
             new = wheels.changes(action.locked, environment, action)
+            findings += [_not_as_judged(file) for file in wheels.unexpected(new, action)]
             findings += preflight.broken_pins(new, action.locked, environment)
             findings += preflight.native_warnings(new, planner.question.machine, plan.python, sources)
         elif isinstance(action, InstallConda) and action.locked and runner.pending([step], context):
@@ -130,6 +95,11 @@ def _checked(plan: Plan, planner: Planner, context: Context) -> Plan:
         steps.append(replace(step, summary=f"{step.summary} ({size(download)})") if download else step)
     preflight.disk_must_hold(total, environment)
     return replace(plan, steps=tuple(steps), findings=by_severity(findings))
+
+
+def _not_as_judged(file: Locked) -> Finding:
+    summary = f"Your index's {file.filename} is not the file that PyPI published, so the catalog may be wrong about it."
+    return Finding("unknown-build", "warning", summary, fix=f"`gpurig check {file.name}=={file.version}` reads it.")
 
 
 def _applied(plan: Plan, planner: Planner, context: Context, dialogue: Dialogue, command: str) -> Journal | None:
@@ -146,18 +116,31 @@ def _applied(plan: Plan, planner: Planner, context: Context, dialogue: Dialogue,
     return journal
 
 
+def _verified(
+    plan: Plan, journal: Journal | None, context: Context, planner: Planner, timeout: float | None
+) -> Installation:
+    try:
+        return verified(plan, journal, context, planner.question.machine, timeout)
+    except KeyboardInterrupt:
+        if journal and planner.question.target.kind:  # an unproved build does not take a working one's place
+            roll_back(journal, context)
+            journal.note(Entry(outcome="failed", why="interrupted"))
+        raise
+
+
 def _next_plan(plan: Plan, result: Installation, planner: Planner) -> Plan | None:
     failure = errors(result.findings)[0]
-    if failure.cause in _MACHINE_FAULTS:
+    if failure.cause in _MACHINE_FAULTS or not planner.choice.chosen:
         return None
     chosen = planner.choice.chosen
     culprit = next((c for c in chosen if c.offer.package.name in failure.summary.partition(".")[0]), chosen[0])
     planner.rule_out(culprit.offer.key, replace(failure, summary=f"{culprit.offer.title} was tried. {failure.summary}"))
     try:
         following = planner.plan()
-    except (NetworkError, NothingFitsError):
+    except GpurigError:
         return None
-    return following if _costs_no_more(following, plan) else None
+    is_back = all(is_installed(candidate, planner.question.target) for candidate in planner.choice.chosen)
+    return following if costs_no_more(following, plan) and not is_back else None
 
 
 def _wants_next(following: Plan, result: Installation, dialogue: Dialogue) -> bool:

@@ -11,9 +11,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gpurig.catalog.projects import framework_of, projects
-from gpurig.fit import fit
 from gpurig.host.environment import Environment
 from gpurig.host.folders import cache_folder
+from gpurig.installers.downloads import on_disk
 from gpurig.model.actions import Locked
 from gpurig.model.errors import GpurigError, InputError, StepError
 from gpurig.model.findings import Finding, errors
@@ -22,8 +22,8 @@ from gpurig.model.sources import Sources
 from gpurig.model.specifiers import admits, applies, split
 from gpurig.model.wording import size
 
-# torch 2.16.0 with its CUDA libraries unpacks to 1.9 times its download; the rest is a margin.
-UNPACKED_RATIO = 2.5
+# torch 2.16.0 with its CUDA libraries unpacks to 1.9 times its download, and the download is kept too.
+UNPACKED_RATIO = 3
 # The vendors' libraries come with the framework, and were judged with it.
 _VENDOR_LIBRARIES = ("nvidia-", "cuda-", "rocm", "amd-", "jax-", "triton", "pytorch-triton")
 
@@ -78,11 +78,18 @@ def native_warnings(files: Sequence[Locked], machine: Machine, python: str | Non
     """Read each compiled package that is about to be added, by Range requests, and say which cannot run here."""
 
     def read(file: Locked) -> list[Finding]:
-        from gpurig.jobs.check import needs_of
+        from gpurig.jobs.check_judge import Setting, judge
+        from gpurig.jobs.check_read import read_link
+        from gpurig.net.simple import Link
 
-        location = sources.with_password(file.url) + (f"#sha256={file.sha256}" if file.sha256 else "")
+        copy = on_disk(file, sources)
+        link = Link(
+            filename=file.filename, url=copy.as_uri() if copy else sources.with_password(file.url), sha256=file.sha256
+        )
         try:
-            found = errors(fit(needs_of(location, sources), machine, python=python).findings)
+            found = errors(
+                judge(file.filename, read_link(link, sources), Setting(machine, python), official=False).findings
+            )
         except GpurigError as error:
             return [Finding("unknown-build", "note", f"{file.filename} could not be checked: {error}")]
         return [

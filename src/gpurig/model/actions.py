@@ -43,17 +43,21 @@ class Locked(Struct, frozen=True, kw_only=True):
 
 class CreateVenv(Action, frozen=True, kw_only=True, tag="create_venv"):
     python: str
+    locked: tuple[Locked, ...] | None = None  # conda-forge's packages of that Python, where there is no network
 
 
 class InstallWheels(Action, frozen=True, kw_only=True, tag="install_wheels"):
     platform: Platform
     builds: tuple[str, ...] = ()  # the pins of the frameworks, their companions and their libraries
+    built: tuple[str, ...] = ()  # the keys of the builds from source whose wheels it installs
     vendor_index: VendorIndex | None = None
     vendor_builds: tuple[str, ...] = ()  # those that come from that index
     further: tuple[str, ...] = ()
     constraints: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()  # left out where the index lacks them
+    prefer: dict[str, str] = {}  # versions to keep where they do
     provided: tuple[str, ...] = ()  # installed by conda, so never taken from an index
+    reinstall: tuple[str, ...] = ()  # laid down again even at the same version, since their files are wrong
     find_links: tuple[str, ...] = ()
     hashes: dict[str, tuple[str, ...]] = {}  # by distribution: the files that the catalog judged, or the user allows
     locked: tuple[Locked, ...] | None = None
@@ -63,12 +67,14 @@ class InstallConda(Action, frozen=True, kw_only=True, tag="install_conda"):
     platform: Platform
     specs: tuple[str, ...]
     constraints: tuple[str, ...] = ()
+    prefer: dict[str, str] = {}  # versions to keep where they do
     folder: str = ""  # under the environment; empty: the environment itself is the prefix
     locked: tuple[Locked, ...] | None = None
 
 
 class Configure(Action, frozen=True, kw_only=True, tag="configure"):
     record: Record
+    guard: tuple[str, ...] = ()  # the lines of a constraints file that holds the build against pip and uv
 
 
 class Verify(Action, frozen=True, kw_only=True, tag="verify"):

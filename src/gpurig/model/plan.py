@@ -1,6 +1,6 @@
 """A plan: plain data that can be shown, stored and carried out."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -47,7 +47,7 @@ class Judged(Struct, frozen=True, kw_only=True):
 
 class Plan(Struct, frozen=True, kw_only=True):
     schema: int = 1
-    route: Route | Literal["none"]
+    route: Route | Literal["none", "system"]  # "system": a driver or toolkit alone, and no environment
     device: Device
     python: str | None = None
     environment: str = ""
@@ -61,7 +61,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     rejected: tuple[Judged, ...] = ()
     findings: tuple[Finding, ...] = ()
 
-    def with_action(self, number: int, action: AnyAction) -> "Plan":
+    def with_action(self, number: int, action: AnyAction) -> Self:
         steps = tuple(replace(step, action=action) if at == number else step for at, step in enumerate(self.steps))
         return replace(self, steps=steps)
 

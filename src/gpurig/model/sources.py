@@ -15,7 +15,7 @@ UPSTREAM: dict[str, tuple[str, ...]] = {
         "https://stable.repo.amd.com",
         "https://rocm.frameworks.amd.com",
     ),
-    "nvidia": ("https://developer.download.nvidia.com",),
+    "nvidia": ("https://developer.download.nvidia.com", "https://download.nvidia.com"),
     "github": ("https://github.com",),
 }
 

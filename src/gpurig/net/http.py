@@ -143,12 +143,16 @@ def _send(url: str, sources: Sources, headers: Mapping[str, str], timeout: float
             "GET",
             without_credentials(url).partition("#")[0],
             headers={"User-Agent": "gpurig", **headers, **({"Authorization": password} if password else {})},
-            timeout=Timeout(connect=timeout or CONNECT_SECONDS, read=timeout or STALL_SECONDS),
+            timeout=Timeout(connect=timeout or CONNECT_SECONDS, read=timeout or _stall_seconds()),
             retries=False,
             redirect=False,
             preload_content=False,
             decode_content=False,
         )
+
+
+def _stall_seconds() -> float:
+    return _count(os.environ.get("GPURIG_HTTP_TIMEOUT", "")) or STALL_SECONDS
 
 
 def _refusal(url: str, raw: "BaseHTTPResponse") -> FetchError:

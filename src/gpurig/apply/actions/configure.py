@@ -1,45 +1,53 @@
-"""Write an environment's record, and the start-up hook that sets its GPU variables."""
+"""Write an environment's record, the start-up hook that sets its GPU variables, and the guard on its build."""
 
 from pathlib import Path
 
-import msgspec
-
-from gpurig import payloads
 from gpurig.apply.context import Context
 from gpurig.apply.journal import Saved
 from gpurig.apply.swap import Swap, edited, save, undo
-from gpurig.host.environment import RECORD, Environment
+from gpurig.host.environment import CONSTRAINTS, Environment
+from gpurig.installers.environment_files import MARK, files_of, guarded_activation
 from gpurig.model.actions import Configure
-from gpurig.model.environment import Record
+from gpurig.model.findings import Finding
 
 __all__ = ["check", "do", "edited", "save", "undo"]
 
 
 def check(action: Configure, context: Context) -> bool:
-    files = _files(action.record, context.environment)
-    return all((path.read_text(encoding="utf-8") if path.exists() else None) == text for path, text in files.items())
+    return not _outdated(action, context.environment)
 
 
 def do(action: Configure, saved: Saved, context: Context) -> None:
     swap = Swap(context)
     if not swap.is_staged:
-        files, stage = _files(action.record, context.environment), swap.begin()
+        files, stage = _outdated(action, context.environment), swap.begin()
         for path, text in files.items():
             if text is not None:
                 staged = stage / path.relative_to(context.environment.path)
                 staged.parent.mkdir(parents=True, exist_ok=True)
-                staged.write_text(text, encoding="utf-8")
+                staged.write_text(text, encoding="utf-8", errors="surrogateescape")
         swap.seal(files)
+    if (own := context.environment.path / "pip.conf") not in _files(action, context.environment):
+        fix = f"Add `constraint = {context.environment.path / CONSTRAINTS}` to its [install] section."
+        context.findings.append(
+            Finding("caveat", "warning", f"{own} is yours, so pip may later swap this build.", fix=fix)
+        )
     swap.forwards()
 
 
-def _files(record: Record, environment: Environment) -> dict[Path, str | None]:
-    """None: the file should not be there. Python runs a .pth file however it is started, so no activation is needed."""
-    hook = None
-    if record.variables or record.preloads:
-        hook = f"{payloads.source('startup')}\n\nstart({record.variables!a}, {list(record.preloads)!a})\n"
-    return {
-        environment.path / RECORD: msgspec.json.format(msgspec.json.encode(record)).decode() + "\n",
-        environment.site_packages / "_gpurig_startup.py": hook,
-        environment.site_packages / "_gpurig_startup.pth": hook and "import _gpurig_startup\n",
-    }
+def _files(action: Configure, environment: Environment) -> dict[Path, str | None]:
+    root, site_packages = environment.path, str(environment.site_packages.relative_to(environment.path))
+    files = files_of(action, str(root), site_packages, conda=environment.kind == "conda")
+    if MARK not in (_text(root / "pip.conf") or MARK):
+        del files["pip.conf"]  # the user's own
+    if environment.kind == "venv" and (script := _text(root / "bin/activate")):
+        files["bin/activate"] = guarded_activation(script, str(root))
+    return {root / name: text for name, text in files.items()}
+
+
+def _outdated(action: Configure, environment: Environment) -> dict[Path, str | None]:
+    return {path: text for path, text in _files(action, environment).items() if _text(path) != text}
+
+
+def _text(path: Path) -> str | None:
+    return path.read_text(encoding="utf-8", errors="surrogateescape") if path.is_file() else None

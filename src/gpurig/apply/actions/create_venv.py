@@ -31,7 +31,7 @@ def save(action: CreateVenv, context: Context) -> Saved:
 def do(action: CreateVenv, saved: Saved, context: Context) -> None:
     found = sorted(read_pythons(Files(None)) or (), key=lambda python: number(python.version), reverse=True)
     present = [python.path for python in found if python.path and short(python.version) == short(action.python)]
-    python = interpreter(action.python, present, context.sources, context.say)
+    python = interpreter(action.python, present, context.sources, context.say, action.locked)
     command: list[str | Path] = [
         "venv",
         "--no-project",

@@ -50,7 +50,7 @@ def undo(action: InstallConda, saved: Saved, context: Context) -> None:
 
 
 def _records(files: Iterable[Locked]) -> set[str]:
-    return {file.filename.removesuffix(".conda").removesuffix(".tar.bz2") for file in files}
+    return set(map(conda.record_name, files))
 
 
 def _present(prefix: Path) -> set[str]:

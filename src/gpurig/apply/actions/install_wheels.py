@@ -1,5 +1,7 @@
 """Install locked wheels. All downloading is over before the first file of the environment moves."""
 
+from msgspec.structs import replace
+
 from gpurig.apply.context import Context
 from gpurig.apply.journal import Saved
 from gpurig.apply.swap import Swap, edited, save, undo
@@ -20,6 +22,7 @@ def do(action: InstallWheels, saved: Saved, context: Context) -> None:
         locked = wheels.lock(action, environment, context.sources) if action.locked is None else action.locked
         new, stage = wheels.changes(locked, environment, action), swap.begin()
         if new:
-            wheels.unpack(new, environment, stage, context.sources)
+            sources = replace(context.sources, find_links=(*context.sources.find_links, *action.find_links))
+            wheels.unpack(new, environment, stage, sources)
         swap.seal(wheels.displaced(new, locked, environment))
     swap.forwards()

@@ -1,0 +1,61 @@
+"""`plan --export`, `--urls` and `--out`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpurig.cli import output, plan_view, request_options
+from gpurig.jobs.export import dockerfile, exported, required
+from gpurig.jobs.machine import load_machine
+from gpurig.jobs.planner import Planner
+from gpurig.model.errors import InputError
+from gpurig.model.plan import Plan
+from gpurig.model.sources import redact
+
+
+def export(given: dict[str, Any]) -> int:
+    if given["form"] == "dockerfile":
+        request, settings = request_options.request_or_project(given)
+        host = load_machine(given["machine_files"], given["root"])
+        return deliver(*dockerfile(request, host, given["base_image"], settings), given)
+    planner = request_options.planner_of(given, anew=True, installing=not given["form"])
+    return export_plan(required(planner.plan()), planner, given)
+
+
+def export_plan(plan: Plan, planner: Planner, given: dict[str, Any]) -> int:
+    if given["form"]:
+        return deliver(plan, exported(given["form"], plan, planner), given)
+    from gpurig.jobs.bundle import files_of
+    from gpurig.jobs.saved_plan import encoded, saved
+
+    stored = saved(plan, planner)
+    if given["urls"]:
+        files = [file for file in files_of(stored) if file.url.startswith("http")]
+        return deliver(plan, "".join(f"{file.url}\n" for file in files), given, files=files)
+    _write(given["out"], encoded(stored))
+    if given["as_json"]:
+        output.print_json(stored)
+    else:
+        plan_view.print_plan(stored, planner.question.machine, verbose=given["verbose"])
+        output.say(f"\nSaved as {given['out']}, for `gpurig install --plan`.")
+    return 0
+
+
+def deliver(plan: Plan, text: str, given: dict[str, Any], **more: object) -> int:
+    """To --out, or else to stdout."""
+    if given["out"]:
+        _write(given["out"], text)
+    if given["as_json"]:
+        output.print_json(plan, export=text, **more)
+    elif not given["out"]:
+        click.echo(redact(text), nl=False, color=True)
+    output.print_findings((finding for finding in plan.findings if finding.severity != "note"), err=True)
+    return 0
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(redact(text), encoding="utf-8", errors="surrogateescape")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.", "Name another file with --out.") from None

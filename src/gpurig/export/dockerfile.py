@@ -1,0 +1,55 @@
+"""A plan as a Dockerfile, with what its host needs."""
+
+import re
+from collections.abc import Sequence
+
+from gpurig.catalog.images import Image
+from gpurig.export.pins import comment
+from gpurig.export.sections import opening, sections
+from gpurig.model.actions import CreateVenv
+from gpurig.model.plan import Plan
+from gpurig.model.sources import Sources
+
+RUN_FLAGS = {
+    "cuda": "--gpus all --ipc=host",
+    "rocm": "--device /dev/kfd --device /dev/dri --group-add video --group-add render "
+    "--security-opt seccomp=unconfined --ipc=host",
+    "cpu": "",
+}
+
+
+def as_dockerfile(plan: Plan, name: str, image: Image, host_needs: Sequence[str], sources: Sources) -> str:
+    lines = [
+        "# syntax=docker/dockerfile:1",
+        "# Planned by gpurig.",
+        comment(f"Run it with: docker run {RUN_FLAGS[plan.device]} IMAGE"),
+        *(comment(f"The host needs {need}.") for need in host_needs),
+        f"FROM {name}",
+    ]
+    if image.setup:
+        lines += ["", _run(image.setup)]
+    if plan.python != image.python and any(isinstance(step.action, CreateVenv) for step in plan.steps):
+        bootstrap = "python3 -m venv /opt/uv\n/opt/uv/bin/pip install uv\nln -s /opt/uv/bin/uv /usr/local/bin/uv"
+        lines += [
+            "",
+            f"# The image has no Python {plan.python}, so uv fetches one.",
+            "ENV UV_PYTHON_INSTALL_DIR=/opt/python",
+            _run(bootstrap),
+        ]
+    for section in sections(plan, sources):
+        lines += [
+            "",
+            comment(section.step.summary),
+            _run(f"export PIP_NO_CACHE_DIR=1\n{opening(plan)}{section.script}"),
+        ]
+    path = re.sub(r'([\\"$])', r"\\\1", plan.environment)
+    return "\n".join((*lines, "", f'ENV PATH="{path}/bin:$PATH"', ""))
+
+
+def _run(script: str) -> str:
+    """A quoted here-document, in which Docker expands nothing."""
+    end = "END"
+    while end in script:
+        end += "_"
+    strict = "" if "set -eu\n" in script else "set -eu\n"
+    return f"RUN <<'{end}'\n{strict}{script}\n{end}"

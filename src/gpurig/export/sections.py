@@ -1,0 +1,133 @@
+"""Each step of a plan as idempotent POSIX sh. The script, the Dockerfile and the playbook all print these."""
+
+from collections.abc import Iterator
+from shlex import join, quote
+
+from msgspec import Struct
+
+from gpurig.catalog.cpus import levels
+from gpurig.export import pins
+from gpurig.installers.environment_files import ACTIVATION_OPENING, MARK, activation_parts, files_of
+from gpurig.model.actions import Configure, CreateVenv, InstallConda, InstallWheels, Verify
+from gpurig.model.errors import InputError
+from gpurig.model.plan import Plan, Step
+from gpurig.model.sources import Sources, redact
+from gpurig.model.specifiers import split
+from gpurig.payloads import source
+
+CHANGED = "gpurig: changed"
+PRELUDE = f"""\
+set -eu
+changed() {{ printf '{CHANGED} %s\\n' "$1"; }}
+stop() {{ printf '%s\\n' "$2" >&2; exit "$1"; }}
+holds() {{ [ -f "$1" ] && [ "$(cat "$1"; echo .)" = "$2." ]; }}
+put() {{ holds "$1" "$2" || {{ mkdir -p "${{1%/*}}"; printf %s "$2" >"$1"; changed "$1"; }}; }}
+"""
+
+
+class Section(Struct, frozen=True):
+    step: Step
+    script: str  # it may use PRELUDE's functions and $env
+
+
+def opening(plan: Plan) -> str:
+    return f"{PRELUDE}env={quote(plan.environment)}\n"
+
+
+def sections(plan: Plan, sources: Sources) -> Iterator[Section]:
+    if plan.builds:
+        raise InputError(
+            "A build from source needs gpurig itself.", "Run `gpurig build`, and pass its wheels as --find-links."
+        )
+    for step in plan.steps:
+        yield Section(step, redact(_script(step, plan, sources)))
+
+
+def _script(step: Step, plan: Plan, sources: Sources) -> str:
+    match step.action:
+        case CreateVenv(python=python):
+            return _venv(python)
+        case InstallWheels() as action:
+            return _wheels(action, plan, sources)
+        case InstallConda() as action:
+            return _conda(action, sources)
+        case Configure() as action:
+            return _configure(action, plan)
+        case Verify() as action:
+            return _verify(action)
+        case None:
+            return f"printf '%s\\n' {join([f'By hand, if not done yet: {step.summary}', *step.advice])} >&2"
+    from gpurig.export.system import system_script
+
+    return system_script(step, sources)
+
+
+def _venv(python: str) -> str:
+    return f"""\
+if [ ! -x "$env/bin/pip" ]; then
+    if command -v python{python} >/dev/null && python{python} -m venv "$env"; then :
+    elif command -v uv >/dev/null; then uv venv --no-project --allow-existing --seed --python {python} "$env"
+    else stop 4 "Install Python {python} with its venv module, or uv."
+    fi
+    changed "$env"
+fi"""
+
+
+def _wheels(action: InstallWheels, plan: Plan, sources: Sources) -> str:
+    wanted = "\n".join((*pins.index_lines(action, sources), *pins.requirements(action, plan), ""))
+    held = [pins.exact_pin(package) for package in plan.packages if package.index == "conda-forge"]
+    constraints = "".join(f"{pin}\n" for pin in (*action.constraints, *held))
+    return f"""\
+wanted={quote(wanted)}
+if ! holds "$env/.gpurig/installed.txt" "$wanted"; then
+    put "$env/.gpurig/wanted.txt" "$wanted"
+    put "$env/.gpurig/limits.txt" {quote(constraints)}
+    (cd "$env/.gpurig" && PIP_CONSTRAINT=limits.txt ../bin/python -m pip install --prefer-binary -r wanted.txt)
+    mv "$env/.gpurig/wanted.txt" "$env/.gpurig/installed.txt"
+fi"""
+
+
+def _conda(action: InstallConda, sources: Sources) -> str:
+    platform, asked = action.platform, {spec.split()[0] for spec in action.specs}
+    # conda has no constraints on its command line, so those on packages that surely come are given as specs.
+    bounds = [pin for pin in action.constraints if split(pin)[0] in (*asked, "cudnn")]
+    specs = join((*action.specs, *bounds))
+    virtual = {
+        "CUDA": platform.cuda or "",
+        "GLIBC": platform.glibc,
+        "ARCHSPEC": levels()[(platform.cpu_level or 1) - 1].archspec,
+    }
+    overrides = " ".join(
+        f"CONDA_OVERRIDE_{name}={quote(value)}" for name, value in virtual.items() if value is not None
+    )
+    return f"""\
+prefix="$env"{quote("/" + action.folder) if action.folder else ""}
+if ! holds "$prefix/conda-meta/gpurig" {quote(specs)}; then
+    conda=$(command -v micromamba || command -v mamba || command -v conda) || stop 4 "Install micromamba or conda."
+    if [ -d "$prefix/conda-meta" ]; then verb=install; else verb=create; fi
+    {overrides} "$conda" "$verb" --yes --prefix "$prefix" \\
+        --override-channels --channel {quote(sources.mirrors.get("conda-forge", "conda-forge"))} {specs}
+    put "$prefix/conda-meta/gpurig" {quote(specs)}
+fi"""
+
+
+def _configure(action: Configure, plan: Plan) -> str:
+    is_venv = any(isinstance(step.action, CreateVenv) for step in plan.steps)
+    files = files_of(action, plan.environment, f"lib/python{plan.python}/site-packages", conda=not is_venv)
+    lines = [f'put "$env"/{quote(name)} {quote(text)}' for name, text in files.items() if text is not None]
+    at = next(number for number, line in enumerate(lines) if line.startswith('put "$env"/pip.conf'))
+    lines[at] = f'if [ ! -f "$env/pip.conf" ] || grep -q {quote(MARK)} "$env/pip.conf"; then\n    {lines[at]}\nfi'
+    if is_venv:
+        inside, after = map(quote, activation_parts(plan.environment))
+        lines.append(f"""\
+if ! grep -q {quote(MARK)} "$env/bin/activate"; then
+    script=$(cat "$env/bin/activate") opening={quote(ACTIVATION_OPENING)}
+    put "$env/bin/activate" "${{script%%"$opening"*}}$opening"{inside}"${{script#*"$opening"}}"{after}
+fi""")
+    return "\n".join(lines)
+
+
+def _verify(action: Verify) -> str:
+    on_gpu = action.device != "cpu" and not action.unverified
+    arguments = join(["gpu" if on_gpu else "cpu", *action.frameworks])
+    return f'(cd / && "$env/bin/python" -c {quote(source("smoke"))} {arguments})'

@@ -1,0 +1,1 @@
+"""Recreate an environment, perhaps with another Python."""

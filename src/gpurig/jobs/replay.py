@@ -1,0 +1,109 @@
+"""Replay a locked plan, if it still holds for this machine."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from gpurig.installers.conda import record_name
+from gpurig.jobs.planner import Planner
+from gpurig.jobs.saved_plan import SavedPlan
+from gpurig.model.actions import Configure, CreateVenv, InstallConda, InstallWheels, Verify
+from gpurig.model.errors import BusyError
+from gpurig.model.findings import errors
+from gpurig.model.machine import Machine
+from gpurig.model.plan import Plan
+from gpurig.model.request import Request
+from gpurig.model.versions import older, short
+from gpurig.planning.environment import platform_of
+from gpurig.planning.plan import plan_of
+from gpurig.resolve.choose import choose
+
+_INSIDE = (CreateVenv, InstallConda, InstallWheels, Configure)
+
+
+class Replayer(Planner):
+    """Takes the file's packages. Steps that need root never come from a file: they are planned here, anew."""
+
+    def __init__(self, stored: SavedPlan, machine: Machine, options: Request, **settings: Any) -> None:
+        specs = tuple(package.name for package in stored.packages)
+        request = Request(
+            specs=specs,
+            python=stored.python,
+            device=stored.device,
+            gpus=stored.picked_gpus,
+            no_system=options.no_system,
+        )
+        super().__init__(request, machine, **settings, anew=True, installing=True)
+        self.stored = stored
+        self.question = replace(self.question, only=stored.offers)
+        # Folders with files that were downloaded by hand.
+        self._sources = replace(self.sources, find_links=(*self.sources.find_links, *options.find_links))
+
+    def plan(self) -> Plan:
+
+        stored = self.stored
+        self._check_environment()
+        self.choice = choose(self.question)
+        fresh = plan_of(self.question, self.choice)
+        self._check_machine(fresh)
+        steps = (
+            *(step for step in fresh.steps if not isinstance(step.action, (*_INSIDE, Verify))),
+            *(replace(step, root=False) for step in stored.steps if isinstance(step.action, _INSIDE)),
+            *(step for step in fresh.steps if isinstance(step.action, Verify)),
+        )
+        self.question = replace(self.question, target=self.environment.target())
+        return replace(fresh, steps=steps, constraints=stored.constraints, rejected=())
+
+    def _check_machine(self, fresh: Plan) -> None:
+        stored = self.stored
+        if fresh.route == "none":
+            why = errors(fresh.findings)[0]
+            raise _stale("its build does not fit this machine", *(why.evidence or (why.summary,)))
+        if fresh.env != stored.env or len(fresh.gpus) != len(stored.gpus):
+            raise _stale(
+                "it was made for other GPUs",
+                f"it serves {len(stored.gpus)} with {stored.env}; here it would be {len(fresh.gpus)} with {fresh.env}",
+            )
+        if unplanned := {s.summary for s in fresh.steps if s.root} - {s.summary for s in stored.steps if s.root}:
+            raise _stale("this machine needs steps that it does not hold", *sorted(unplanned))
+        self._check_platform()
+
+    def _check_platform(self) -> None:
+        """The locked dependencies were picked for a glibc and a CPU too."""
+
+        here = platform_of(self.question, self.choice)
+        for step in self.stored.steps:
+            if isinstance(step.action, InstallConda | InstallWheels):
+                made = step.action.platform
+                if made.arch != here.arch or (made.glibc and here.glibc and older(here.glibc, made.glibc)):
+                    raise _stale(
+                        f"it is for {made.arch} with glibc {made.glibc}, and this is {here.arch} with {here.glibc}"
+                    )
+                if isinstance(step.action, InstallConda) and (here.cpu_level or 4) < (made.cpu_level or 1):
+                    raise _stale(f"it is for a CPU of level x86-64-v{made.cpu_level}, and this is v{here.cpu_level}")
+
+    def _check_environment(self) -> None:
+
+        environment, stored = self.environment, self.stored
+        if environment.kind is None:
+            return
+        if short(environment.python_version or "") != stored.python:
+            raise _stale(f"it is for Python {stored.python}, and {environment.path} has {environment.python_version}")
+        for step in stored.steps:
+            if isinstance(step.action, InstallConda) and not step.action.folder:
+                present = {path.stem for path in environment.path.glob("conda-meta/*.json")}
+                if environment.kind == "venv" or present - set(map(record_name, step.action.locked or ())):
+                    raise _stale(
+                        f"it makes a conda environment of its own, and {environment.path} holds other packages"
+                    )
+            elif isinstance(step.action, CreateVenv) and environment.kind == "conda":
+                raise _stale(f"it makes a venv, and {environment.path} is a conda environment")
+
+
+def _stale(why: str, *evidence: str) -> BusyError:
+    return BusyError(
+        f"The plan is stale: {why}.",
+        "Make it again, for this machine and a new --env.",
+        cause="stale-plan",
+        evidence=evidence,
+    )

@@ -1,0 +1,69 @@
+"""The curated tables against the measured wheels."""
+
+import tomllib
+
+import pytest
+
+from gpurig.catalog.files import releases
+from gpurig.catalog.frameworks import torch_releases
+from gpurig.catalog.known import known
+from gpurig.catalog.load import DATA
+from gpurig.model.specifiers import admits, demand
+from gpurig.model.variants import variant_of
+from gpurig.model.versions import older, within
+from gpurig.resolve.offers import wheel_offers
+
+
+def measured(project: str) -> list:
+    return [pytest.param(release, id=f"{project}-{version}") for version, release in releases(project).items()]
+
+
+@pytest.mark.parametrize("release", measured("torch"))
+def test_a_torch_row_is_the_measured_wheel(release):
+    row, needs = torch_releases()[release.version], release.sample.needs
+    documented = known("torch", release.version, row.pypi, "pypi").needs
+    assert (row.pypi, documented.sm, documented.ptx, documented.glibc) == (
+        variant_of(needs),
+        needs.sm,
+        needs.ptx,
+        needs.glibc,
+    )
+    for name in ("torchvision", "torchaudio"):
+        for version in getattr(row, name).split():
+            assert admits(demand(releases(name)[version].sample.requires, "torch") or "", release.version)
+
+
+@pytest.mark.parametrize(
+    "release", measured("tensorflow-gpu") + [p for p in measured("tensorflow") if within(p.values[0].version, "2.1..")]
+)
+def test_a_tensorflow_row_is_the_measured_wheel(release):
+    documented, needs = known("tensorflow", release.version, "cu", "pypi").needs, release.sample.needs
+    assert (documented.cuda, documented.sm, documented.ptx) == (needs.cuda, needs.sm, needs.ptx)
+    assert not older(documented.cudnn, needs.cudnn)
+
+
+def test_tensorflow_rocm_claims_no_target_that_its_wheel_lacks():
+    for offer in wheel_offers("tensorflow", "rocm", "x86_64"):
+        if offer.package.index == "pypi":
+            needs = releases("tensorflow-rocm")[offer.package.version].sample.needs
+            assert set(next(iter(offer.needs.values())).gfx) <= set(needs.gfx), offer.title
+            assert within(offer.system_rocm, needs.rocm), offer.title
+
+
+@pytest.mark.parametrize("path", sorted(DATA.rglob("*.toml")), ids=lambda path: str(path.relative_to(DATA)))
+def test_every_table_parses(path):
+    assert tomllib.loads(path.read_text())
+
+
+@pytest.mark.network
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "project", ["torch", "torchvision", "tensorflow", "tensorflow-gpu", "tensorflow-cpu", "jaxlib"]
+)
+def test_every_row_is_the_file_that_the_index_serves(project):
+    from gpurig.catalog.load import measured as rows
+    from gpurig.model.sources import Sources
+    from gpurig.net.simple import project_files
+
+    served = {link.filename: link.sha256 for link in project_files(None, project, Sources())}
+    assert {row.filename: row.sha256 for row in rows(project).files}.items() <= served.items()
