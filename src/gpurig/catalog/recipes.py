@@ -54,7 +54,7 @@ class _Match(Sourced, frozen=True, kw_only=True):
     toolkit: str = ".."
     gpus: str = "*"  # it applies where one of the targets matches
     part: str = ""  # it applies only where this optional part is asked for
-    gives: dict[str, Any] = {}
+    gives: dict[str, Any]
 
 
 class Subject(Struct, frozen=True, kw_only=True):

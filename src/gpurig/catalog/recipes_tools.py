@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from gpurig.catalog.load import curated
 from gpurig.catalog.sourced import Sourced
-from gpurig.model.versions import within
+from gpurig.model.machine import Os
+from gpurig.model.versions import older, within
 
 
 class CudaPackages(Sourced, frozen=True, kw_only=True):
@@ -35,8 +36,15 @@ class Bazel(Sourced, frozen=True, kw_only=True):
     sha256: dict[str, str]  # by file name; other files are checked against the .sha256 file beside them
 
 
+class Libstdcxx(Struct, frozen=True):
+    gcc: int
+    glibcxx: str
+    cxxabi: str
+    glibc: str
+
+
 class _Libstdcxx(Sourced, frozen=True, kw_only=True):
-    at_least: dict[str, str]
+    rows: tuple[Libstdcxx, ...]
 
 
 class _Extensions(Sourced, frozen=True, kw_only=True):
@@ -66,6 +74,11 @@ def is_extension(name: str) -> bool:
     return name in tools().extensions.names
 
 
-def least_glibcxx(glibc: str | None) -> str:
-    """The oldest libstdc++ that a distribution with this glibc ships."""
-    return next(have for span, have in tools().libstdcxx.at_least.items() if within(glibc or "0", span))
+def libstdcxx_of(os: Os) -> Libstdcxx:
+    """What the machine has at least: as it was probed, or else as its glibc suggests."""
+
+    def has(row: Libstdcxx) -> bool:
+        return not (older(os.glibcxx, row.glibcxx) if os.glibcxx else older(os.glibc or "0", row.glibc))
+
+    rows = tools().libstdcxx.rows
+    return next(filter(has, reversed(rows)), rows[0])

@@ -60,12 +60,14 @@ class Build(Struct, frozen=True, kw_only=True):
     targets: tuple[str, ...] = ()  # "sm_86", "gfx906"
     march: str | None = None
     glibc: str | None = None  # the sysroot's. None: it is built with the system's compiler
+    libstdcxx: tuple[str, str] = ("", "")  # the GLIBCXX and CXXABI versions that the target has
     tools: dict[str, str] = {}
     source: Source | None  # None: the index could not be asked
     recipe: Recipe
     variables: dict[str, str] = {}  # the user's, over the recipe's
     flags: tuple[str, ...] = ()  # the user's, for bazel
     torch: str | None = None  # the release that an extension is built against
+    torch_origin: str = ""  # which build of it, since their C++ ABIs differ
     after: tuple[str, ...] = ()  # the keys of the builds whose wheels it is built against
     proof: Proof = "never"
     estimate: Estimate = Estimate()

@@ -95,10 +95,9 @@ def _summary(build: Build, question: Question) -> str:
     host, estimate = question.build_host or question.machine, build.estimate
     jobs = question.request.build.jobs or jobs_for(estimate, host.cpu.cores, host.memory_bytes)
     time = duration(estimate.core_hours * 3600 / min(jobs, host.cpu.cores or jobs))
-    return (
-        f"Compile {build.title} for {listed(build.targets or (build.march or 'the CPU',))}: roughly {time} with"
-        f" {jobs} job{'s' * (jobs > 1)}, {size(estimate.disk_bytes)} of disk and {size(estimate.job_bytes * jobs)} of memory"
-    )
+    room = f"{size(estimate.disk_bytes)} of disk and {size(estimate.job_bytes * jobs)} of memory"
+    what = f"{build.title} for {listed(build.targets or (build.march or 'the CPU',))}"
+    return f"Compile {what}: roughly {time} with {jobs} job{'s' * (jobs > 1)}, {room}"
 
 
 def _parts_must_exist(question: Question, choice: Choice, builds: Sequence[Build]) -> None:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from gpurig.catalog.cpus import level_of, levels
 from gpurig.catalog.recipes import Settings, Subject, settings
-from gpurig.catalog.recipes_tools import cuda_packages, tools
+from gpurig.catalog.recipes_tools import cuda_packages, libstdcxx_of, tools
 from gpurig.catalog.rocm import overrides
 from gpurig.model.build import Build, Estimate, Recipe, Source
 from gpurig.model.choice import Candidate, Choice
@@ -16,6 +16,8 @@ from gpurig.resolve.question import Question
 from gpurig.resolve.targets import arches, cuda_target, cudnn_for, cudnn_spec, gcc_span, rebuilt_targets
 
 _GB = 10**9
+# The frameworks choose AVX-512 kernels at run time, and older compilers stumble over it as a baseline.
+_HIGHEST_LEVEL = 3
 
 
 def builds_of(question: Question, choice: Choice, candidate: Candidate) -> tuple[Build, ...]:
@@ -39,7 +41,7 @@ class _Builds:
             name=self.package.name,
             version=self.package.version,
             device=choice.device,
-            toolkit=short(self.needs.cuda or toolkit_of(self.package.variant) or ""),
+            toolkit=short(self.needs.cuda or toolkit_of(self.package.variant) or "") if choice.gpus else "",
             targets=(posing,) if posing else arches(choice.gpus),
             parts=self.options.parts,
         )
@@ -75,21 +77,24 @@ class _Builds:
         own_compiler = self.options.system_compiler or subject.device == "rocm"
         glibc = cuda_packages(subject.toolkit).glibc if subject.device == "cuda" else tools().glibc
         gcc = settings(self.base).gcc if subject.torch else recipe.gcc
-        flags = self.question.machine.cpu.flags
+        gcc = gcc if gcc == ".." else gcc_span(gcc, subject.toolkit if subject.device == "cuda" else None)
+        flags, libstdcxx = self.question.machine.cpu.flags, libstdcxx_of(self.question.machine.os)
         return Build(
             name=subject.name,
             version=subject.version,
-            variant=self.package.variant,
+            variant="cpu" if subject.device == "cpu" else self.package.variant,
             python=self.python,
             targets=subject.targets,
-            march=(levels()[0] if flags is None else level_of(flags)).march,
+            march=levels()[0 if flags is None else min(level_of(flags).level, _HIGHEST_LEVEL) - 1].march,
+            libstdcxx=(libstdcxx.glibcxx, libstdcxx.cxxabi),
             glibc=None if own_compiler else glibc,
-            tools=self._tools(subject, recipe, None if own_compiler else gcc),
+            tools=self._tools(subject, recipe, None if own_compiler else _gcc(gcc, libstdcxx.gcc)),
             source=source,
             recipe=self._recipe(subject, recipe, gcc),
             variables=self.options.variables,
             flags=self.options.bazel_flags if recipe.builder == "tensorflow" else (),
             torch=subject.torch or None,
+            torch_origin=f"{self.package.variant} {self.package.index}" if subject.torch else "",
             proof=recipe.proof,
             estimate=_estimate(recipe, len(subject.targets)),
         )
@@ -109,7 +114,7 @@ class _Builds:
         on_cuda = subject.device == "cuda"
         found = {
             "bazel": recipe.bazel,
-            "gcc": gcc and gcc_span(gcc, subject.toolkit if on_cuda else None).partition("..")[2],
+            "gcc": gcc,
             "clang": recipe.clang if subject.device != "rocm" else "",
             "cuda": subject.toolkit if on_cuda and subject.toolkit not in recipe.hermetic else "",
             "hermetic-cuda": recipe.hermetic.get(subject.toolkit, " ").split(" ")[0] if on_cuda else "",
@@ -135,8 +140,14 @@ class _Builds:
             target=recipe.target,
             packager_flags=recipe.packager_flags,
             remove=recipe.remove,
-            gcc=gcc if gcc == ".." else gcc_span(gcc, subject.toolkit if subject.device == "cuda" else None),
+            gcc=gcc,
         )
+
+
+def _gcc(span: str, native: int) -> str:
+    """The newest whose libstdc++ the target has, so that the wheel need not bring one; failing that, the newest."""
+    low, high = map(int, span.split(".."))
+    return str(min(high, native) if native >= low else high)
 
 
 def _estimate(recipe: Settings, targets: int) -> Estimate:

@@ -102,7 +102,7 @@ def _wheels_step(
     action = InstallWheels(
         platform=platform,
         builds=tuple(builds),
-        **({"built": tuple(build.key for build in built)} if "built" in InstallWheels.__struct_fields__ else {}),
+        built=tuple(build.key for build in built),
         vendor_index=vendor[0].offer.vendor_index if vendor else None,
         vendor_builds=tuple(pin for candidate in vendor for pin in _with_extras(candidate, question)),
         further=further,

@@ -48,14 +48,14 @@ def _matches(wheel: ExtensionWheel, offer: Offer, question: Question, gpus: Sequ
 
 def obstacles(name: str, offer: Offer, gpus: Sequence[Gpu], arch: str) -> Iterator[Finding]:
     variant = offer.package.variant
-    device, toolkit = device_of(variant), toolkit_of(variant) or ""
+    device, toolkit = device_of(variant) if gpus else "cpu", toolkit_of(variant) or ""
     recipe = settings(Subject(name=name, device=device, torch=offer.package.version))
     if arch != "x86_64":
         yield Finding(
             "no-matching-wheel", "error", f"{name} would have to be compiled, and gpurig has no recipes for {arch}."
         )
-    if not gpus and (device != "cpu" or not matches("cpu", recipe.serves)):
-        yield Finding("gpu-arch-not-in-build", "error", f"{name} would be compiled for a GPU, and none is to be used.")
+    if not gpus and not matches("cpu", recipe.serves):
+        yield Finding("gpu-arch-not-in-build", "error", f"{name} has code only for GPUs, and none is to be used.")
     for gpu in gpus:
         if gpu.arch is None:
             fix = 'Give the GPU\'s "arch" in a --machine file.'

@@ -1,0 +1,132 @@
+"""The bazel that a checkout asks for, or the nearest that can be had."""
+
+import os
+import platform
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import Struct
+
+from gpurig.building.folders import cached, remove
+from gpurig.building.prefixes import prefix
+from gpurig.building.session import Session
+from gpurig.building.sources import unzip
+from gpurig.catalog.recipes_tools import tools
+from gpurig.host.folders import cache_folder
+from gpurig.host.process import run
+from gpurig.installers import conda
+from gpurig.model.errors import GpurigError, NetworkError, StepError
+from gpurig.model.versions import number, within
+from gpurig.net.download import download
+
+
+class Bazel(Struct, frozen=True):
+    program: Path
+    version: str
+    origin: str
+    java_home: Path | None = None  # None: it has a JDK inside
+
+
+def asked_for(tree: Path, default: str) -> str:
+    file = tree / ".bazelversion"
+    found = (
+        re.match(r"\s*(\d+\.\d+\.\d+(?:rc\d+)?)\s", file.read_text(errors="replace") + "\n") if file.is_file() else None
+    )
+    return found[1] if found else default
+
+
+def get_bazel(version: str, session: Session) -> Bazel:
+    ways: tuple[Callable[[str, Session], Bazel], ...] = (_from_conda_forge, _released, _bootstrapped, _nearest)
+    failures: list[GpurigError] = []
+    for way in ways:
+        # The source comes from the same host as the binary, so it helps only where that arrived and cannot run.
+        if way is _bootstrapped and isinstance(failures[-1], NetworkError):
+            continue
+        try:
+            return way(version, session)
+        except GpurigError as error:
+            if error.cause == "disk-full":
+                raise
+            failures.append(error)
+    raise StepError(
+        f"Neither bazel {version} nor another of its major version can be had.",
+        "Name a mirror of its releases with --mirror github=URL.",
+        cause="bazel-version-mismatch",
+        evidence=tuple(map(str, failures)),
+    )
+
+
+def _conda(name: str, spec: str, session: Session) -> Path:
+    return prefix(name, [([spec], platform.libc_ver()[1])], session.sources, session.workspace.say)
+
+
+def _from_conda_forge(version: str, session: Session) -> Bazel:
+    folder = _conda(f"bazel {version}", f"bazel =={version}", session)
+    # Its wrapper script splits arguments at spaces.
+    program = next(path for name in ("bazel-real", "bazel") if (path := folder / "bin" / name).exists())
+    return Bazel(program, version, "conda-forge", _java_home(folder))
+
+
+def _java_home(folder: Path) -> Path:
+    return folder / "lib" / "jvm" if (folder / "lib" / "jvm" / "bin").is_dir() else folder
+
+
+def _released(version: str, session: Session) -> Bazel:
+    def fill(folder: Path) -> None:
+        _checked_download(tools().bazel.binary.format(version=version), folder / "bazel", session).chmod(0o755)
+
+    return _running(Bazel(cached("toolchains", f"bazel-{version}", fill) / "bazel", version, "its own release"))
+
+
+def _running(bazel: Bazel) -> Bazel:
+    root = f"--output_user_root={cache_folder() / 'bazel' / 'root'}"
+    variables = os.environ | ({"JAVA_HOME": str(bazel.java_home)} if bazel.java_home else {})
+    said = run([bazel.program, root, "--batch", "version"], timeout=600, env=variables, cwd=bazel.program.parent)
+    if not said.ok:
+        raise StepError(f"bazel {bazel.version} from {bazel.origin} cannot run here: {' '.join(said.tail(2))}")
+    return bazel
+
+
+def _checked_download(url: str, to: Path, session: Session) -> Path:
+    sha256, url = tools().bazel.sha256.get(url.rpartition("/")[2]), session.sources.mirrored(url)
+    if sha256 is None:
+        listing = download(f"{url}.sha256", to.with_name(f"{to.name}.sha256"), session.sources)
+        if not (found := re.match(r"[0-9a-f]{64}\b", listing.read_text(errors="replace"))):
+            raise NetworkError(f"The checksum beside {url.rpartition('/')[2]} cannot be read.")
+        sha256 = found[0]
+    return download(url, to, session.sources, sha256=sha256)
+
+
+def _bootstrapped(version: str, session: Session) -> Bazel:
+    release = next(java for span, java in tools().bazel.java.items() if within(version, span))
+    java_home = _java_home(_conda(f"JDK {release}", f"openjdk {release}.*", session))
+
+    def fill(folder: Path) -> None:
+        tree = folder / "source"
+        unzip(_checked_download(tools().bazel.archive.format(version=version), folder / "dist.zip", session), tree)
+        runtime = (
+            "--tool_java_runtime_version=local_jdk" if within(version, "5..") else "--host_javabase=@local_jdk//:jdk"
+        )
+        variables = session.environment() | {
+            "JAVA_HOME": str(java_home),
+            "EXTRA_BAZEL_ARGS": f"{runtime} --jobs={session.jobs}",
+            "BAZEL_LINKOPTS": f"-Wl,-rpath,{session.tools.prefix / 'lib'}",
+            "BAZEL_LINKLIBS": "-lstdc++:-lm",
+        }
+        session.workspace.note(f"bazel {version}'s own release cannot run here, so it is compiled from source")
+        session.workspace.run("Bootstrapping bazel for", ["bash", "compile.sh"], tree, variables)
+        (tree / "output" / "bazel").rename(folder / "bazel")
+        remove(tree)
+
+    folder = cached("toolchains", f"bazel-{version}-bootstrapped", fill)
+    return _running(Bazel(folder / "bazel", version, "its source", java_home))
+
+
+def _nearest(version: str, session: Session) -> Bazel:
+    """The next newer one if there is any: a checkout states the oldest that it takes."""
+    listed = {record.version for record in conda.listing(["bazel"], "x86_64", session.sources)}
+    kin = sorted((each for each in listed if number(each)[0] == number(version)[0]), key=number)
+    if not kin:
+        raise StepError(f"conda-forge has no bazel {number(version)[0]}.x.")
+    return _from_conda_forge(next((each for each in kin if number(each) >= number(version)), kin[-1]), session)

@@ -1,0 +1,116 @@
+"""TensorFlow: configure with every question answered, bazel, and the wheel target of its era."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gpurig.building.bazel import Bazel, asked_for, get_bazel
+from gpurig.building.builders.common import must_have
+from gpurig.building.folders import write_script
+from gpurig.building.session import Command, Session
+from gpurig.host.folders import cache_folder
+from gpurig.model.findings import Finding
+from gpurig.model.versions import within
+
+# They may hold a password, so they are settings of the run, and not part of a plan.
+REMOTE = {"GPURIG_REMOTE_CACHE": "--remote_cache", "GPURIG_REMOTE_EXECUTOR": "--remote_executor"}
+
+
+def prepare(session: Session, tree: Path) -> None:
+    must_have(session, tree, "configure.py")
+    _bazel(session, tree)
+
+
+def build(session: Session) -> None:
+    bazel, workspace = _bazel(session, session.tree), session.workspace
+    # Without a server, nothing of a build lives on after it.
+    startup = ["--batch", f"--output_user_root={workspace.path / 'bazel'}"]
+    write_script(session.home / "bazel" / "bazel", bazel.program)
+    session.path.append(session.home / "bazel")
+    session.extra |= {"JAVA_HOME": str(bazel.java_home)} if bazel.java_home else {}
+    session.extra |= {"TF_IGNORE_MAX_BAZEL_VERSION": "1", "TEST_TMPDIR": str(workspace.path / "bazel")}
+    if "clang" in session.build.tools:
+        session.extra["CC"] = session.fill("{clang}")
+    workspace.once("configure", lambda: session.run("Configuring", [session.python, "configure.py"]))
+    target = _target(session)
+    with _remote_settings(session) as remote:
+        session.compile(lambda: [bazel.program, *startup, *remote, "build", *_flags(session, bazel), target])
+    _collect(session, target)
+
+
+def _bazel(session: Session, tree: Path) -> Bazel:
+    wanted = asked_for(tree, session.build.tools["bazel"])
+    if wanted not in _had:
+        _had[wanted] = get_bazel(wanted, session)
+    bazel = _had[wanted]
+    session.used["bazel"] = f"{bazel.version} from {bazel.origin}"
+    if bazel.version != wanted:
+        session.used["bazel"] += f", in place of {wanted}"
+        summary = f"bazel {wanted} could not be had, so {bazel.version} stands in for it."
+        session.findings.append(Finding("bazel-version-mismatch", "warning", summary))
+    return bazel
+
+
+_had: dict[str, Bazel] = {}  # so that the hosts which did not answer are asked only once in a run
+
+
+def _target(session: Session) -> str:
+    """The recipe's, unless this checkout has only the other era's: AMD's fork changed over at its own time."""
+    label, _, name = session.build.recipe.target.partition(":")
+    rules = session.tree / label.lstrip("/") / "BUILD"
+    defined = (
+        re.findall(r'name = "(wheel|build_pip_package)"', rules.read_text(errors="replace")) if rules.is_file() else []
+    )
+    return f"{label}:{name if name in defined or not defined else defined[0]}"
+
+
+def _flags(session: Session, bazel: Bazel) -> Command:
+    build, cache, libraries = session.build, cache_folder() / "bazel", session.tools.prefix / "lib"
+    files = (session.tree / name for name in (".bazelrc", "tools/bazel.rc", ".tf_configure.bazelrc"))
+    settings = "\n".join(file.read_text(errors="replace") for file in files if file.is_file())
+    configs = [name for name in build.recipe.configs if re.search(rf"(?m)^\w+:{re.escape(name)}\s", settings)]
+    flags = [f"--config={name}" for name in configs]
+    flags += [f"--jobs={session.jobs}", f"--copt=-march={build.march}", f"--disk_cache={cache / 'disk'}"]
+    flags += [f"--repository_cache={cache / 'downloads'}", "--verbose_failures", "--curses=no", "--color=no"]
+    # The generators that the build compiles and runs need the compiler's own libstdc++.
+    flags += [f"--{kind}=-Wl,-rpath,{libraries}" for kind in ("linkopt", "host_linkopt") if build.glibc]
+    if (mirror := session.sources.mirrors.get("github")) and within(bazel.version, "4.."):
+        flags.append(f"--experimental_downloader_config={_rewriting(session, mirror)}")
+    return [*flags, *map(session.fill, build.recipe.flags), *build.flags]
+
+
+def _rewriting(session: Session, mirror: str) -> Path:
+    """bazel fetches most of TensorFlow's dependencies from GitHub. It takes passwords from ~/.netrc."""
+    from gpurig.model.sources import redact
+
+    file = session.workspace.path / "downloader.cfg"
+    file.write_text(f"rewrite github.com/(.*) {redact(mirror).rstrip('/')}/$1\n", encoding="utf-8")
+    return file
+
+
+@contextmanager
+def _remote_settings(session: Session) -> Iterator[list[str]]:
+    """In a private file, since a command line shows its passwords to every user of the machine."""
+    given = [f"{flag}={os.environ[name]}" for name, flag in REMOTE.items() if os.environ.get(name)]
+    file = session.workspace.path / "remote.bazelrc"
+    try:
+        if given:
+            file.touch(0o600)
+            file.write_text("".join(f"build {shlex.quote(flag)}\n" for flag in given), encoding="utf-8")
+        yield [f"--bazelrc={file}"] if given else []
+    finally:
+        file.unlink(missing_ok=True)
+
+
+def _collect(session: Session, target: str) -> None:
+    label, _, name = target.partition(":")
+    outputs, dist = session.tree / "bazel-bin" / label.lstrip("/"), session.workspace.dist
+    if name == "wheel":
+        for wheel in outputs.glob("wheel_house/*.whl"):
+            shutil.copyfile(wheel, dist / wheel.name)
+    else:
+        session.run("Packaging", [outputs / name, dist, *session.build.recipe.packager_flags])

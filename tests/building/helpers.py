@@ -1,0 +1,77 @@
+"""Start gpurig, wait for what it does, and look into what it built."""
+
+import json
+import os
+import subprocess
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tests.support.cli import COMMAND
+
+PROJECTS = Path(__file__).parent / "projects"
+_PATIENCE = 3600  # only so that a broken test ends
+
+
+@contextmanager
+def started(*arguments, prefix=(), **options) -> Iterator[subprocess.Popen]:
+    command = [*prefix, *COMMAND, *map(str, arguments)]
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **(streams | options)) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_for(condition: Callable[[], object], process: subprocess.Popen | None = None):
+    """What the condition gave. It fails where the process ends first."""
+    deadline = time.monotonic() + _PATIENCE
+    while not (found := condition()):
+        assert process is None or process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return found
+
+
+def working_in(folder: Path) -> dict[int, str]:
+    """The names of the processes whose working folder is in this one, which is the test's own."""
+    found = {}
+    for entry in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if (entry / "cwd").readlink().is_relative_to(folder):
+                found[int(entry.name)] = (entry / "comm").read_text().strip()
+    return found
+
+
+def log_in(cache: Path) -> str:
+    """Of the one build, whether it is finished or not."""
+    return "".join(path.read_text() for path in cache.glob("*/*/build.log"))
+
+
+def record_in(wheel: Path) -> dict:
+    with zipfile.ZipFile(wheel) as file:
+        return json.loads(file.read(next(name for name in file.namelist() if name.endswith("/gpurig-build.json"))))
+
+
+def cuobjdump(cache: Path, library: Path) -> set[str]:
+    """The architectures of its cubins and PTX, by NVIDIA's own tool."""
+    tool = next(cache.glob("toolchains/*/bin/cuobjdump"))
+    said = subprocess.run([tool, "--list-elf", "--list-ptx", library], capture_output=True, text=True).stdout
+    return {".".join(line.split(".")[-2:]) for line in said.splitlines() if " file " in line}
+
+
+def git_repository(folder: Path, tag: str) -> str:
+    """Commits what is there. Gives the commit."""
+    identity = {f"GIT_{who}_{what}": "t@t" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
+
+    def git(*words: str) -> str:
+        return subprocess.check_output(["git", *words], cwd=folder, env=os.environ | identity, text=True).strip()
+
+    git("init", "--quiet")
+    git("add", "--all", "--force")
+    git("commit", "--quiet", "--message", tag)
+    git("tag", "--force", "--annotate", "--message", tag, tag)
+    return git("rev-parse", "HEAD")
