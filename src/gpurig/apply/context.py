@@ -12,6 +12,7 @@ from gpurig.host.environment import Environment
 from gpurig.model.actions import Action
 from gpurig.model.findings import Finding
 from gpurig.model.sources import Sources
+from gpurig.model.system_actions import Pause, SwapHsaRuntime, SystemChange
 
 
 class Context(Struct, kw_only=True):
@@ -20,6 +21,7 @@ class Context(Struct, kw_only=True):
     say: Callable[[str], None]
     root: Path | None = None  # the system image that root steps change; None: this system
     step_id: str = ""  # unique to the run and the step
+    seal: str = ""  # the hash of the journal's plan, which root keeps a copy of
     force: bool = False  # undo even what was edited since
     findings: list[Finding] = []  # for the user, at the end of the run
 
@@ -47,4 +49,7 @@ class Handler(Protocol):
 
 
 def handler_of(action: Action) -> Handler:
-    return cast(Handler, import_module(f"gpurig.apply.actions.{action.kind}"))
+    """System actions are all lowered to sh, so they share two handlers."""
+    shared = isinstance(action, SystemChange) and not isinstance(action, SwapHsaRuntime)
+    name = "pause" if isinstance(action, Pause) else "system_change" if shared else action.kind
+    return cast(Handler, import_module(f"gpurig.apply.actions.{name}"))

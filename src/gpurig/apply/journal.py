@@ -1,10 +1,13 @@
 """The journal of one run: append-only JSON lines, each synced before the change that it announces."""
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
+from functools import cached_property
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,8 +15,9 @@ import msgspec
 from msgspec import Struct
 
 from gpurig.host.folders import state_folder
-from gpurig.model.errors import BusyError, InputError
+from gpurig.model.errors import BusyError, InputError, StepError
 from gpurig.model.plan import Plan
+from gpurig.model.system_actions import Pause
 
 SCHEMA = 1
 Saved = dict[str, Any]
@@ -37,15 +41,17 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     saved: Saved | None = None
     outcome: Outcome | None = None
     why: str = ""
+    mirrors: dict[str, str] | None = None  # without their passwords; `resume` goes on with them
 
 
 class Journal:
-    def __init__(self, path: Path, opening: Opening) -> None:
-        self.path, self.opening = path, opening
+    def __init__(self, path: Path, opening: Opening, first_line: bytes) -> None:
+        self.path, self.opening, self._first_line = path, opening, first_line
         self.states: dict[int, StepState] = {}
         self.saved: dict[int, Saved] = {}
         self.outcome: Outcome = "running"
         self.why = ""
+        self.mirrors: dict[str, str] | None = None
 
     @property
     def id(self) -> str:
@@ -58,7 +64,21 @@ class Journal:
     @property
     def changed(self) -> list[int]:
         """The steps whose changes stand, in whole or in part."""
-        return sorted(step for step, state in self.states.items() if state in ("started", "done", "undoing"))
+        begun = (step for step, state in self.states.items() if state in ("started", "done", "undoing"))
+        return sorted(step for step in begun if not isinstance(self.plan.steps[step].action, Pause))
+
+    @property
+    def needs_root(self) -> bool:
+        return any(step.root for step in self.plan.steps)
+
+    @property
+    def root(self) -> Path | None:
+        return Path(self.opening.root) if self.opening.root else None
+
+    @cached_property
+    def seal(self) -> str:
+        """A hash of all that decides what root runs."""
+        return sha256(self._first_line + msgspec.json.encode(self.mirrors)).hexdigest()
 
     @classmethod
     def create(cls, plan: Plan, command: str, root: Path | None = None) -> "Journal":
@@ -69,7 +89,7 @@ class Journal:
             plan=plan,
             root=str(root.absolute()) if root else None,
         )
-        journal = cls(_folder() / f"{now:%Y%m%d-%H%M%S-%f}.jsonl", opening)
+        journal = cls(_folder() / f"{now:%Y%m%d-%H%M%S-%f}.jsonl", opening, msgspec.json.encode(opening))
         journal._append(opening)
         _sync_folder(journal.path.parent)
         return journal
@@ -83,7 +103,7 @@ class Journal:
         try:
             if msgspec.json.decode(first).get("schema", SCHEMA) > SCHEMA:
                 raise InputError(f"The journal {path} was written by a newer gpurig.", "Upgrade gpurig.")
-            journal = cls(path, msgspec.json.decode(first, type=Opening))
+            journal = cls(path, msgspec.json.decode(first, type=Opening), first)
             for line in rest[:-1]:  # the last is empty, or was cut off
                 journal._take(msgspec.json.decode(line, type=Entry))
         except (msgspec.DecodeError, AttributeError, TypeError) as error:
@@ -99,10 +119,18 @@ class Journal:
             self.states[entry.step] = entry.state
             if entry.saved is not None:
                 self.saved[entry.step] = entry.saved
+        if entry.mirrors is not None:
+            self.mirrors = entry.mirrors
         if entry.outcome:
             self.outcome, self.why = entry.outcome, entry.why
 
     def _append(self, line: Opening | Entry) -> None:
+        try:
+            self._write(line)
+        except OSError as error:
+            raise step_error(f"Cannot write the journal {self.path}", error) from None
+
+    def _write(self, line: Opening | Entry) -> None:
         with os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
             # A line that a crash or a full disk cut off announced nothing that happened.
             file.seek(file.read().rfind(b"\n") + 1)
@@ -110,6 +138,15 @@ class Journal:
             file.write(msgspec.json.encode(line) + b"\n")
             file.flush()
             os.fsync(file.fileno())
+
+
+def step_error(what: str, error: OSError) -> StepError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return StepError(
+        f"{what}: {error.strerror}" + (f" ({error.filename})." if error.filename else "."),
+        f"{'Free some space' if full else 'Mend that'}, then run `gpurig resume`.",
+        cause="disk-full" if full else None,
+    )
 
 
 def journals() -> list[Journal]:
@@ -120,12 +157,9 @@ def journals() -> list[Journal]:
 
 @contextmanager
 def exclusive(*subjects: str) -> Iterator[None]:
-    """Hold the lock of an environment's path, or of a system's root. It dies with the process."""
-    from contextlib import ExitStack
-    from hashlib import sha256
-
+    """Hold the lock of an environment's path. It dies with the process."""
     with ExitStack() as held:
-        for subject in subjects:
+        for subject in filter(None, subjects):
             name = sha256(os.fsencode(os.path.realpath(subject))).hexdigest()[:16]
             file = held.enter_context((_folder("locks") / name).open("w"))
             try:

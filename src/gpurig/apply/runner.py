@@ -1,16 +1,18 @@
 """Go forwards or backwards through a journal's steps."""
 
-import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from msgspec.structs import replace
 
 from gpurig.apply.context import Context, handler_of
-from gpurig.apply.journal import Entry, Journal
+from gpurig.apply.journal import Entry, Journal, step_error
 from gpurig.model.actions import Verify
-from gpurig.model.errors import ConsentError, PausedError, StepError
+from gpurig.model.errors import ConsentError, PausedError, VerificationError
+from gpurig.model.findings import errors
 from gpurig.model.plan import Step
+from gpurig.model.sources import redact
+from gpurig.model.system_actions import VerifySystem
 from gpurig.model.wording import listed
 
 
@@ -22,15 +24,18 @@ def pending(steps: Iterable[Step], context: Context) -> bool:
 
 
 def changing(steps: Iterable[Step]) -> list[Step]:
-    return [step for step in steps if not isinstance(step.action, Verify)]
+    return [step for step in steps if not isinstance(step.action, Verify | VerifySystem)]
 
 
 def forwards(journal: Journal, context: Context) -> None:
     """Do what is not done yet, up to the verification."""
-    journal.note(Entry(outcome="running"))
+    mirrors = {source: redact(url) for source, url in context.sources.mirrors.items()}
+    journal.note(Entry(outcome="running", mirrors=mirrors if journal.mirrors is None else None))
     steps = journal.plan.steps
     for number, step in enumerate(steps):
         state = journal.states.get(number)
+        if isinstance(step.action, VerifySystem) and changing(steps[number:]):
+            _gpu_must_answer(step.action, context)
         if state in ("done", "skipped") or step not in changing(steps):
             continue
         if step.action is None:
@@ -49,6 +54,17 @@ def forwards(journal: Journal, context: Context) -> None:
             context.say(f"[{number + 1}/{len(steps)}] {step.summary}")
             handler.do(step.action, journal.saved[number], own)
             journal.note(Entry(step=number, state="done"))
+
+
+def _gpu_must_answer(action: VerifySystem, context: Context) -> None:
+    """Probe again after a new driver, before gigabytes of packages go on top of it."""
+    from gpurig.system.verify import verify_system
+
+    found = verify_system(action)
+    for failure in errors(found):
+        fix = f"{failure.fix} Once it answers, `gpurig resume` goes on.".strip()
+        raise VerificationError(failure.summary, fix, cause=failure.cause, evidence=failure.evidence)
+    context.findings.extend(found)
 
 
 def backwards(journal: Journal, context: Context, numbers: Iterable[int] | None = None) -> None:
@@ -83,7 +99,7 @@ def _undo_step(journal: Journal, number: int, context: Context) -> None:
 
 
 def _for_step(context: Context, journal: Journal, number: int) -> Context:
-    return replace(context, step_id=f"{journal.id}-{number}")
+    return replace(context, step_id=f"{journal.id}-{number}", seal=journal.seal)
 
 
 @contextmanager
@@ -91,9 +107,4 @@ def _as_step_error(step: Step) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        raise StepError(
-            f"{step.summary}: {error.strerror}" + (f" ({error.filename})." if error.filename else "."),
-            f"{'Free some space' if full else 'Mend that'}, then run `gpurig resume`.",
-            cause="disk-full" if full else None,
-        ) from None
+        raise step_error(step.summary, error) from None

@@ -1,8 +1,11 @@
 """Which drivers and ROCm releases exist for which distribution."""
 
+from collections.abc import Iterable
 from functools import cache
+from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpurig.catalog.load import curated
 from gpurig.catalog.rocm import GfxRow
@@ -17,6 +20,30 @@ class Base(Struct, frozen=True):
     family: str  # "ubuntu", "debian", "rhel", "fedora" or "suse"
     version: str
 
+    def __str__(self) -> str:
+        return f"{self.family} {self.version}"
+
+
+class ForSystems(Sourced, frozen=True, kw_only=True):
+    """A row that holds for some releases of some distributions."""
+
+    family: str  # one or more, with spaces between
+    versions: str = ".."
+    ids: str = ""  # only these members of the family, as os-release names them
+
+    def covers(self, os: Os) -> bool:
+        base = base_of(os)
+        if base is None or (self.ids and os.id not in self.ids.split()):
+            return False
+        return base.family in self.family.split() and within(base.version, self.versions)
+
+
+Row = TypeVar("Row", bound=ForSystems)
+
+
+def first_for(os: Os, rows: Iterable[Row]) -> Row | None:
+    return next((row for row in rows if row.covers(os)), None)
+
 
 class Branch(Struct, frozen=True):
     branch: str
@@ -26,6 +53,7 @@ class Branch(Struct, frozen=True):
 class RocmRelease(Struct, frozen=True):
     version: str
     driver: str
+    kernels: str = ".."
     ubuntu: str = ""
     debian: str = ""
     rhel: str = ""
@@ -39,13 +67,18 @@ class RocmRelease(Struct, frozen=True):
 class InboxKernel(GfxRow, frozen=True, kw_only=True):
     kernel: str
     advisory: bool = False
+    only_unbound: bool = False
 
 
-class _Origin(Sourced, frozen=True, kw_only=True):
-    family: str
-    versions: str
+class NvidiaKernels(Sourced, frozen=True, kw_only=True):
+    branches: str
+    kernels: str
+
+
+class _Origin(ForSystems, frozen=True, kw_only=True):
     origin: str
     branches: str
+    modules: tuple[Module, ...] = ()  # where it lacks one that the branch has
 
 
 class _Codenames(Sourced, frozen=True, kw_only=True):
@@ -65,6 +98,7 @@ class _Tables(Struct):
     codenames: _Codenames
     branches: _Branches
     nvidia: tuple[_Origin, ...]
+    nvidia_kernels: tuple[NvidiaKernels, ...]
     rocm: _Rocm
     inbox: tuple[InboxKernel, ...]
 
@@ -95,12 +129,32 @@ def base_of(os: Os) -> Base | None:
 @cache
 def nvidia_branches(os: Os) -> tuple[tuple[Branch, str | None], ...]:
     """Each branch to be had here with its origin, best first. Where that is unknown, all, without an origin."""
-    base, branches = base_of(os), _tables().branches.rows
-    rows = [
-        row for row in _tables().nvidia if base and row.family == base.family and within(base.version, row.versions)
-    ]
-    known = tuple((branch, row.origin) for row in rows for branch in branches if branch.branch in row.branches.split())
+    branches = _tables().branches.rows
+    known = tuple(
+        (replace(branch, modules=row.modules or branch.modules), row.origin)
+        for row in _tables().nvidia
+        for branch in branches
+        if row.covers(os) and branch.branch in row.branches.split()
+    )
     return known or tuple((branch, None) for branch in branches)
+
+
+def codename(base: Base) -> str | None:
+    names: dict[str, str] = getattr(_tables().codenames, base.family, {})
+    return next((name for name, version in names.items() if version == base.version), None)
+
+
+def upstream_kernel(os: Os) -> str | None:
+    """The kernel's release, unless its number says nothing: RHEL and SUSE backport years of drivers."""
+    base = base_of(os)
+    backports = ".el" in (os.kernel or "") or (base and base.family == "suse")
+    return None if backports else os.kernel
+
+
+def nvidia_kernel_limit(branch: str, kernel: str) -> NvidiaKernels | None:
+    """The row that this branch breaks on this upstream kernel, if any."""
+    rows = _tables().nvidia_kernels
+    return next((row for row in rows if within(branch, row.branches) and not within(kernel, row.kernels)), None)
 
 
 def rocm_releases() -> tuple[RocmRelease, ...]:

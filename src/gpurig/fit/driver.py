@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import UNSET
 
 from gpurig.catalog.gpus import driver_support
-from gpurig.catalog.systems import inbox_kernel
+from gpurig.catalog.systems import inbox_kernel, upstream_kernel
 from gpurig.model.findings import Finding
 from gpurig.model.machine import Gpu, Machine, NvidiaDriver
 from gpurig.model.versions import number, older
@@ -45,8 +45,19 @@ def _unbound(gpu: Gpu, wanted: str) -> Finding | None:
     return None
 
 
+def _binding_is_proof(gpu: Gpu) -> bool:
+    """A driver that runs a card outranks our first branch for it, which is unverified up to Ada and Hopper.
+
+    The open-only generations are another matter: their floors are documented, and older drivers bind and then fail.
+    """
+    support = driver_support(gpu)
+    return gpu.driver == "nvidia" and support is not None and "proprietary" in support.modules
+
+
 def _nvidia(machine: Machine, gpu: Gpu) -> Iterator[Finding]:
     unsupported = supports(gpu, machine.nvidia) if isinstance(machine.nvidia, NvidiaDriver) else None
+    if unsupported and unsupported.cause == "driver-too-old" and _binding_is_proof(gpu):
+        unsupported = None
     if problem := unsupported or _unbound(gpu, "nvidia"):
         yield problem
     elif gpu.driver is UNSET and machine.nvidia is None:
@@ -54,9 +65,8 @@ def _nvidia(machine: Machine, gpu: Gpu) -> Iterator[Finding]:
 
 
 def _amd(machine: Machine, gpu: Gpu) -> Iterator[Finding]:
-    inbox, kernel = inbox_kernel(gpu.arch or ""), machine.os.kernel
-    # RHEL backports amdgpu, so its kernel's number says nothing.
-    too_old = inbox and kernel and ".el" not in kernel and older(kernel, inbox.kernel)
+    inbox, kernel = inbox_kernel(gpu.arch or ""), upstream_kernel(machine.os)
+    too_old = inbox and kernel and not inbox.only_unbound and older(kernel, inbox.kernel)
     if problem := _unbound(gpu, "amdgpu"):
         yield problem
     elif inbox and too_old and inbox.advisory:

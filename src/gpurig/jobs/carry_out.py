@@ -1,5 +1,7 @@
 """Run a journal's plan so that a failure leaves the environment as it was, and verify the result."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from msgspec.structs import asdict, replace
 
 from gpurig.apply import runner
@@ -11,13 +13,23 @@ from gpurig.model.findings import by_severity
 from gpurig.model.machine import Machine
 from gpurig.model.plan import Installation, Plan
 from gpurig.model.sources import redact
+from gpurig.model.system_actions import VerifySystem
 from gpurig.model.verification import Verification
 from gpurig.verification.verify import TIMEOUT, verify
 
 
+def root_lock(journal: Journal) -> AbstractContextManager[None]:
+    if not journal.needs_root:
+        return nullcontext()
+    from gpurig.system.target import system_lock
+
+    return system_lock(journal.root)
+
+
 def carry_out(journal: Journal, context: Context) -> None:
     try:
-        runner.forwards(journal, context)
+        with root_lock(journal):
+            runner.forwards(journal, context)
     except PausedError as pause:
         journal.note(Entry(outcome="paused", why=str(pause)))
         raise
@@ -55,7 +67,12 @@ def verified(
 ) -> Installation:
     outcome = Verification()
     for step in plan.steps:
-        if isinstance(step.action, Verify):
+        if isinstance(step.action, VerifySystem) and step is plan.steps[-1]:  # the runner has seen to an earlier one
+            from gpurig.system.verify import verify_system
+
+            context.say(step.summary)
+            outcome = replace(outcome, findings=(*outcome.findings, *verify_system(step.action)))
+        elif isinstance(step.action, Verify):
             context.say(step.summary)
             outcome = verify(context.environment, step.action, machine, timeout or TIMEOUT)
     if journal:

@@ -1,18 +1,20 @@
 """The journals: list them, go on with one, or undo one."""
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpurig.apply import runner
 from gpurig.apply.context import Context
 from gpurig.apply.journal import Entry, Journal, exclusive, journals
 from gpurig.host.environment import Environment, find_environment
-from gpurig.jobs.carry_out import carry_out, verified
+from gpurig.jobs.carry_out import carry_out, root_lock, verified
 from gpurig.jobs.dialogue import Dialogue
 from gpurig.jobs.machine import load_machine
-from gpurig.model.errors import BusyError, InputError
+from gpurig.model.errors import BusyError, ConsentError, InputError
 from gpurig.model.findings import Report
 from gpurig.model.plan import Installation
 from gpurig.model.sources import Sources
@@ -27,6 +29,7 @@ class Run(Struct, frozen=True, kw_only=True):
     time: str
     command: str
     environment: str
+    root: str | None  # the system image that it changed
     outcome: str
     why: str
     changes: tuple[str, ...]  # the steps whose changes stand
@@ -47,10 +50,12 @@ def resume(
     journal = _chosen(run_id, env, lambda found: found.outcome in _UNFINISHED and not _later(found))
     if journal is None:
         return None
-    with exclusive(journal.plan.environment):
+    with exclusive(journal.plan.environment), root_lock(journal):
         journal = _again(journal, "go on with")
-        context = _context(journal, dialogue, load_sources(mirrors, offline, Path(journal.plan.environment)))
+        sources = load_sources(mirrors, offline, Path(journal.plan.environment))
+        context = _context(journal, dialogue, replace(sources, mirrors=(journal.mirrors or {}) | sources.mirrors))
         dialogue.say(f"Going on with `{journal.opening.command}`")
+        _agree_again(journal, dialogue)
         carry_out(journal, context)
         return verified(journal.plan, journal, context, load_machine(root=context.root), None)
 
@@ -60,11 +65,11 @@ def undo(run_id: str | None, env: str | None, dialogue: Dialogue, *, force: bool
     journal = _chosen(run_id, env, lambda found: bool(found.changed))
     if journal is None:
         return History()
-    with exclusive(journal.plan.environment):
+    with exclusive(journal.plan.environment), root_lock(journal):
         journal = _again(journal, "undo")
         context = _context(journal, dialogue, load_sources())
         context.force = force
-        dialogue.say(f"`{journal.opening.command}` changed {journal.plan.environment}:")
+        dialogue.say(f"`{journal.opening.command}` changed {_subject(journal)}:")
         for number in reversed(journal.changed):
             step = journal.plan.steps[number]
             dialogue.say(f"  {step.summary}" + ("" if step.undo == "exact" else f" (undoing it is {step.undo})"))
@@ -72,6 +77,22 @@ def undo(run_id: str | None, env: str | None, dialogue: Dialogue, *, force: bool
         runner.backwards(journal, context)
         journal.note(Entry(outcome="undone"))
     return History(runs=(_run(journal),), findings=tuple(context.findings))
+
+
+def _agree_again(journal: Journal, dialogue: Dialogue) -> None:
+    """Root has no hash of a plan that stopped before its first change, so the journal's word is not enough."""
+    steps = enumerate(journal.plan.steps)
+    if any(step.root and journal.states.get(number) not in ("done", "skipped") for number, step in steps):
+        from gpurig.system.target import is_sealed
+
+        if os.geteuid() and not is_sealed(journal.id, journal.root):
+            dialogue.show(journal.plan, None)
+            dialogue.require("Root is needed. Continue?")
+
+
+def _subject(journal: Journal) -> str:
+    system = str(journal.root or "the system") if journal.needs_root else ""
+    return listed(filter(None, (system, journal.plan.environment)))
 
 
 def _of(env: str | None) -> list[Journal]:
@@ -90,22 +111,32 @@ def _chosen(run_id: str | None, env: str | None, suits: Callable[[Journal], bool
 
 
 def _later(journal: Journal) -> list[Journal]:
-    return [other for other in _of(journal.plan.environment) if other.id > journal.id and other.changed]
+    """The runs since that changed its environment, or the system that it changes too."""
+
+    def overlaps(other: Journal) -> bool:
+        same_system = journal.needs_root and other.root == journal.root
+        if same_system and any(other.plan.steps[number].root for number in other.changed):
+            return True
+        return bool(other.changed and other.plan.environment and other.plan.environment == journal.plan.environment)
+
+    return [other for other in journals() if other.id > journal.id and overlaps(other)]
 
 
 def _again(journal: Journal, verb: str) -> Journal:
     """Read anew under the lock, since another run may have just ended."""
     if later := _later(journal):
-        summary = f"Cannot {verb} {journal.id}: {listed(other.id for other in later)} changed the environment since."
+        summary = f"Cannot {verb} {journal.id}: {listed(other.id for other in later)} changed the same since."
         raise BusyError(summary, "Undo the later runs first.", cause="stale-plan")
+    status = journal.path.stat()
+    if os.geteuid() == 0 and (status.st_uid or status.st_mode & 0o022):
+        summary = f"Root will not {verb} {journal.path}, which another user can write."
+        raise ConsentError(summary, "Run the command as the user who started it, without sudo.", cause="needs-consent")
     return Journal.read(journal.path) or journal
 
 
 def _context(journal: Journal, dialogue: Dialogue, sources: Sources) -> Context:
-    root = Path(journal.opening.root) if journal.opening.root else None
-    return Context(
-        environment=Environment(Path(journal.plan.environment)), sources=sources, say=dialogue.say, root=root
-    )
+    environment = Environment(Path(journal.plan.environment))
+    return Context(environment=environment, sources=sources, say=dialogue.say, root=journal.root)
 
 
 def _run(journal: Journal) -> Run:
@@ -114,6 +145,7 @@ def _run(journal: Journal) -> Run:
         time=journal.opening.time,
         command=journal.opening.command,
         environment=journal.plan.environment,
+        root=journal.opening.root,
         outcome=journal.outcome,
         why=journal.why,
         changes=tuple(journal.plan.steps[number].summary for number in journal.changed),

@@ -71,6 +71,13 @@ class Rocm(Struct, frozen=True, kw_only=True):
     others: tuple[str, ...] = ()
 
 
+class Kernel(Struct, frozen=True):
+    """One that can be booted."""
+
+    release: str
+    modules: tuple[str, ...] = ()  # "nvidia", "amdgpu": those built for it beside the kernel's own
+
+
 class Python(Struct, frozen=True):
     version: str  # "3.12", or "3.12.1" where the patch level is known
     path: str | None = None
@@ -92,6 +99,10 @@ class Machine(Struct, frozen=True, kw_only=True):
     memory_bytes: int | None = None
     disk_free_bytes: int | None = None
     pythons: tuple[Python, ...] | None = None
+    kernels: tuple[Kernel, ...] | None = None  # oldest first
+    gpu_packages: tuple[str, ...] | None = None  # the installed system packages of NVIDIA's and AMD's drivers
+    nvidia_installed: str | None = None  # the release of the driver's libraries, whether or not it is loaded
+    nvidia_runfile: bool | None = None  # whether NVIDIA's .run installer has been here
 
     def compute_gpus(self, vendor: str) -> tuple[Gpu, ...]:
         """A vendor's GPUs that this system may compute on: the discrete ones, else the integrated ones."""

@@ -1,10 +1,168 @@
-"""What a step does outside the environment, as data."""
+"""What a step does outside the environment, as data. gpurig.planning.system.lower turns each into POSIX sh.
+
+A package is a name, or NAME=GLOB where its version matters. Addresses are the vendors' own: a mirror, which may
+hold a password, is applied only when the step runs.
+"""
+
+from typing import Literal
 
 from gpurig.model.actions import Action
 
+Manager = Literal["apt", "dnf", "yum", "zypper"]
+KernelModule = Literal["nvidia", "amdgpu"]
 
-class Reboot(Action, frozen=True, kw_only=True, tag="reboot"):
-    """Pause until the machine has been started anew."""
+
+class SystemChange(Action, frozen=True, kw_only=True):
+    system: str = ""  # the distribution that it was planned for, such as "ubuntu 24.04"; it runs on no other
+    at_boot: bool = False  # it takes effect only with the next boot
 
 
-SystemAction = Reboot
+class AddRepository(SystemChange, frozen=True, kw_only=True, tag="add_repository"):
+    manager: Manager
+    name: str
+    url: str
+    key: str  # a URL, or a path on the system
+    suite: str = "/"  # apt's; "/" is a flat repository
+    pin: str = ""  # how apt's preferences name it
+    preferred: bool = True  # over the distribution's packages of the same names
+
+
+class EnableComponents(SystemChange, frozen=True, kw_only=True, tag="enable_components"):
+    """More components of the Debian or Ubuntu mirror that the system already uses."""
+
+    components: tuple[str, ...]
+
+
+class EnableStream(SystemChange, frozen=True, kw_only=True, tag="enable_stream"):
+    module: str
+    stream: str
+
+
+class LockVersions(SystemChange, frozen=True, kw_only=True, tag="lock_versions"):
+    pattern: str  # as dnf's versionlock takes it
+
+
+class InstallPackages(SystemChange, frozen=True, kw_only=True, tag="install_packages"):
+    manager: Manager
+    packages: tuple[str, ...]
+    one_of: tuple[tuple[str, ...], ...] = ()  # the first of these sets that can be installed
+    optional: tuple[str, ...] = ()  # left out where no repository has them
+    may_remove: tuple[str, ...] = ()  # globs of names; any other removal stops the step
+    also_from: tuple[str, ...] = ()  # dnf repositories that are off by default
+    url: str = ""  # the first package is in no repository, but in this file,
+    sha256: str = ""  # which must have this hash
+
+
+class RemovePackages(SystemChange, frozen=True, kw_only=True, tag="remove_packages"):
+    manager: Manager
+    names: tuple[str, ...]  # globs
+    branch: str = ""  # only those that have this number in their name, or at the start of their version
+    successors: tuple[str, ...] = ()  # nothing goes unless these can be had
+
+
+class RunUninstaller(SystemChange, frozen=True, kw_only=True, tag="run_uninstaller"):
+    command: tuple[str, ...]
+
+
+class WriteFiles(SystemChange, frozen=True, kw_only=True, tag="write_files"):
+    """Drop-in files of gpurig's own."""
+
+    files: dict[str, str]
+    refresh: Literal["initramfs", "ldconfig", "udev"] | None = None
+    kernels: tuple[str, ...] = ()  # whose initramfs
+
+
+class SetOptions(SystemChange, frozen=True, kw_only=True, tag="set_options"):
+    """NAME=VALUE lines of a shared file that has no drop-in folder."""
+
+    path: str
+    options: dict[str, str]
+    lists: tuple[str, ...] = ()  # the options that are lists of words, whose present words stay
+
+
+class SelectAlternative(SystemChange, frozen=True, kw_only=True, tag="select_alternative"):
+    name: str
+    path: str
+
+
+class JoinGroups(SystemChange, frozen=True, kw_only=True, tag="join_groups"):
+    """For whoever runs the step, or ran sudo."""
+
+    groups: tuple[str, ...]
+
+
+class BuildModule(SystemChange, frozen=True, kw_only=True, tag="build_module"):
+    """Make sure that the module is there for these kernels."""
+
+    module: KernelModule
+    kernels: tuple[str, ...] = ()
+    newest: bool = True  # and for whichever is the newest by then, since that is the one that boots
+    branch: str = ""
+    afresh: bool = False  # even where it is there, so that it gets signed
+
+
+class MakeSigningKey(SystemChange, frozen=True, kw_only=True, tag="make_signing_key"):
+    key: str
+    certificate: str
+    command: tuple[str, ...]
+
+
+class BootKernel(SystemChange, frozen=True, kw_only=True, tag="boot_kernel"):
+    release: str
+    loader: Literal["update-grub", "grubby", "grub2-set-default"]
+
+
+class SwapHsaRuntime(SystemChange, frozen=True, kw_only=True, tag="swap_hsa_runtime"):
+    """Point torch at the system's HSA runtime, which knows WSL2's device. It needs no root."""
+
+    environment: str
+    library: str
+
+
+class Pause(SystemChange, frozen=True, kw_only=True):
+    """Waits for a person. It changes nothing, and in a system image there is nobody to wait for."""
+
+
+class EnrolKey(Pause, frozen=True, kw_only=True, tag="enrol_key"):
+    certificate: str
+    module: KernelModule
+
+
+class LogInAgain(Pause, frozen=True, kw_only=True, tag="log_in_again"):
+    groups: tuple[str, ...]
+
+
+class Reboot(Pause, frozen=True, kw_only=True, tag="reboot"):
+    always: bool = False  # else only if a change has been waiting for one
+
+
+class VerifySystem(Action, frozen=True, kw_only=True, tag="verify_system"):
+    """Ask the vendor's own tools, and compile and run a kernel where there is a toolkit."""
+
+    vendor: Literal["nvidia", "amd"]
+    archs: tuple[str, ...] = ()
+    toolkit: str | None = None  # its prefix
+    unverified: str | None = None  # why the GPU cannot be tried from here
+
+
+SystemAction = (
+    AddRepository
+    | EnableComponents
+    | EnableStream
+    | LockVersions
+    | InstallPackages
+    | RemovePackages
+    | RunUninstaller
+    | WriteFiles
+    | SetOptions
+    | SelectAlternative
+    | JoinGroups
+    | BuildModule
+    | MakeSigningKey
+    | BootKernel
+    | SwapHsaRuntime
+    | EnrolKey
+    | LogInAgain
+    | Reboot
+    | VerifySystem
+)

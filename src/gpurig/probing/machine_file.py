@@ -71,6 +71,10 @@ MACHINE = _Section(
         "memory_bytes": values.byte_count,
         "disk_free_bytes": values.byte_count,
         "pythons": _Section({"version": values.python_version, "path": text}, many=True, shorthand="version"),
+        "kernels": _Section({"release": text, "modules": words()}, many=True, shorthand="release"),
+        "gpu_packages": words(),
+        "nvidia_installed": dotted("580"),
+        "nvidia_runfile": truth,
     }
 )
 

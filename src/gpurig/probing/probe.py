@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from gpurig.host.files import Files
 from gpurig.model.machine import Machine
-from gpurig.probing import resources, system, toolkits
+from gpurig.probing import installed, resources, system, toolkits
 from gpurig.probing.gpus import read_gpus
 from gpurig.probing.libraries import Libraries
 from gpurig.probing.pythons import read_pythons
@@ -29,4 +29,8 @@ def probe(files: Files, tools: VendorTools | None = None) -> Machine:
         memory_bytes=resources.memory_bytes(files),
         disk_free_bytes=resources.disk_free_bytes(files),
         pythons=read_pythons(files),
+        kernels=installed.read_kernels(files),
+        gpu_packages=installed.read_gpu_packages(files),
+        nvidia_installed=installed.nvidia_release(libraries),
+        nvidia_runfile=installed.has_nvidia_runfile(files),
     )

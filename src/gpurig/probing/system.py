@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from gpurig.host.files import Files, Miss
 from gpurig.model.machine import Os
-from gpurig.model.versions import number
 from gpurig.probing import os_release
+from gpurig.probing.installed import bootable
 from gpurig.probing.libraries import Libraries, highest_symbol_version
 
 _SECURE_BOOT = "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
@@ -52,12 +52,7 @@ def _kernel(files: Files) -> str | None:
         return os.uname().release
     if runs_own_kernel(files):
         return files.text("/proc/sys/kernel/osrelease") or None
-    bootable = [
-        release
-        for release in files.names("/lib/modules") or ()
-        if files.exists(f"/boot/vmlinuz-{release}") or files.exists(f"/lib/modules/{release}/vmlinuz")
-    ]
-    return max(bootable, key=lambda release: number(release.replace("-", ".")), default=None)
+    return next(reversed(bootable(files)), None)
 
 
 def is_wsl(files: Files, kernel: str | None) -> bool | None:

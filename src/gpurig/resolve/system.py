@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from gpurig.catalog.systems import base_of, nvidia_branches, rocm_releases
+from gpurig.catalog.systems import (
+    RocmRelease,
+    base_of,
+    inbox_kernel,
+    nvidia_branches,
+    nvidia_kernel_limit,
+    rocm_releases,
+    upstream_kernel,
+)
 from gpurig.fit.driver import driver_findings, supports
 from gpurig.fit.verdict import doubt
 from gpurig.model.choice import Driver
@@ -22,26 +30,69 @@ def driver_faults(machine: Machine, gpus: Sequence[Gpu]) -> list[Finding]:
     return errors(finding for gpu in gpus for finding in driver_findings(machine, gpu))
 
 
-def nvidia_driver(machine: Machine, gpus: Sequence[Gpu], at_least: str | None) -> Driver | None:
+def nvidia_driver(machine: Machine, gpus: Sequence[Gpu], at_least: str | None, branches: str = "..") -> Driver | None:
     """The best branch for these GPUs; it keeps the other cards too where one can."""
     for cards in (machine.compute_gpus("nvidia"), gpus):
         for branch, origin in nvidia_branches(machine.os):
-            for module in branch.modules:
+            for module in branch.modules if within(branch.branch, branches) else ():
                 driver = Driver(vendor="nvidia", branch=branch.branch, module=module, origin=origin)
                 new_enough = not (at_least and older(driver.branch, at_least))
-                if new_enough and not any(supports(card, driver.loaded) for card in (*cards, *gpus)):
+                runs = new_enough and not any(supports(card, driver.loaded) for card in (*cards, *gpus))
+                if runs and not errors(kernel_findings(machine, driver)):
                     return driver
     return None
 
 
 def amd_driver(machine: Machine, gpus: Sequence[Gpu], rocm: str | None) -> Driver | None:
-    """The DKMS driver that goes with this ROCm, else the newest for the distribution. Never for an APU."""
-    if all(gpu.integrated for gpu in gpus):
+    """The DKMS driver that goes with this ROCm, else the newest for the distribution and its kernel.
+
+    None where the kernel's own amdgpu will do, and always for an APU, which DKMS builds do not serve.
+    """
+    here, kernel = releases_here(machine), upstream_kernel(machine.os)
+    if all(_inbox_serves(machine, gpu) for gpu in gpus):
         return None
+    building = [row for row in here if not kernel or within(kernel, row.kernels)]
+    rows = [row for row in building if rocm and within(row.version, short(rocm))] or building or here
+    return dkms_driver(rows[-1]) if rows else Driver(vendor="amd", branch=rocm_releases()[-1].driver, module="dkms")
+
+
+def dkms_driver(release: RocmRelease) -> Driver:
+    return Driver(vendor="amd", branch=release.driver, module="dkms", origin="amd")
+
+
+def release_of(driver: Driver) -> RocmRelease:
+    return next(row for row in rocm_releases() if row.driver == driver.branch)
+
+
+def releases_here(machine: Machine) -> list[RocmRelease]:
     base = base_of(machine.os)
-    here = [row for row in rocm_releases() if base and row.exists_for(base)]
-    rows = [row for row in here if rocm and within(row.version, short(rocm))] or here or rocm_releases()
-    return Driver(vendor="amd", branch=rows[-1].driver, module="dkms", origin="amd" if here else None)
+    return [row for row in rocm_releases() if base and row.exists_for(base)]
+
+
+def _inbox_serves(machine: Machine, gpu: Gpu) -> bool:
+    inbox, kernel = inbox_kernel(gpu.arch or ""), upstream_kernel(machine.os)
+    if gpu.integrated or not machine.os.kernel:
+        return True
+    return bool(kernel and inbox and not older(kernel, inbox.kernel))
+
+
+def kernel_findings(machine: Machine, driver: Driver, kernel: str | None = None) -> list[Finding]:
+    """Whether the driver's module compiles for a kernel; by default, the running one."""
+    if upstream_kernel(machine.os) is None:
+        return []
+    kernel = kernel or machine.os.kernel or ""
+    if driver.vendor == "amd":
+        span = release_of(driver).kernels
+        summary = f"AMD's driver {driver.branch} is for kernels up to {span.lstrip('.')}, not for {kernel}."
+        fix = "Boot an older kernel, or one so new that its own amdgpu serves this GPU."
+        return [] if within(kernel, span) else [Finding("kernel-unsupported", "error", summary, fix=fix)]
+    limit = nvidia_kernel_limit(driver.branch, kernel)
+    if limit is None:
+        return []
+    if limit.basis == "documented":
+        return [Finding("kernel-unsupported", "error", f"Driver {driver.branch} cannot be built for kernel {kernel}.")]
+    summary = f"Driver {driver.branch} is older than kernel {kernel}; whether it compiles for it is unknown."
+    return [Finding("kernel-unsupported", "warning", summary, fix="gpurig confirms the module before any reboot.")]
 
 
 def system_rocm(machine: Machine, span: str) -> SystemRocm:

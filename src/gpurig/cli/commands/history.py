@@ -25,7 +25,7 @@ def command(env: str | None, as_json: bool, verbose: bool) -> None:
         return
     for run in found.runs:
         output.say(f"{run.id}  {run.outcome:<8}  {run.command}")
-        for line in filter(None, (run.environment, run.why, *(run.changes if verbose else ()))):
+        for line in filter(None, (run.root, run.environment, run.why, *(run.changes if verbose else ()))):
             output.say(line, indent=4)
     if not found.runs:
         output.say("gpurig has changed nothing yet.")

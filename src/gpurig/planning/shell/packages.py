@@ -1,0 +1,83 @@
+"""Package transactions as sh."""
+
+from gpurig.model.system_actions import InstallPackages, Manager, RemovePackages, RunUninstaller
+from gpurig.planning.shell.lowered import Lowered, quote
+
+_PROGRAM: dict[Manager, str] = {"apt": "apt-get", "dnf": "dnf", "yum": "yum", "zypper": "zypper"}
+
+
+def install_packages(action: InstallPackages) -> Lowered:
+    has_one = " || ".join(f"has_packages {quote(*choice)}" for choice in action.one_of)
+    do = ["prepare_manager", f"wanted={quote(' '.join(action.packages[1:] if action.url else action.packages))}"]
+    if action.also_from:
+        do.insert(0, f"ALSO_FROM={quote(' '.join(f'--setopt={name}.enabled=1' for name in action.also_from))}")
+    if action.one_of:
+        *preferred, last = (quote(" ".join(choice)) for choice in action.one_of)
+        do += [f"if {has_one}; then :"]
+        do += [f'elif can_install $wanted $(echo {choice}); then wanted="$wanted "{choice}' for choice in preferred]
+        do += [f'else wanted="$wanted "{last}; fi']
+    if action.optional:
+        do += [
+            f"for extra in {quote(*action.optional)}; do",
+            '  if available_spec "$extra" >/dev/null && can_install $wanted "$extra"; then wanted="$wanted $extra"',
+            '  else tell_user "$extra is not to be had, and is left out."; fi',
+            "done",
+        ]
+    do += ["specs=$(install_specs $wanted)", *_from_file(action)]
+    do += [
+        f"transact install {quote(' '.join(action.may_remove))} $specs",
+        "for package in $(missing_packages $wanted); do package_not_found $package; done",
+    ]
+    shown = (*action.packages, *(action.one_of[0] if action.one_of else ()), *action.optional)
+    shown = (f"./{action.url.rpartition('/')[2]}", *shown[1:]) if action.url else shown
+    check = f"has_packages {quote(*action.packages)}" + (f" && {{ {has_one}; }}" if has_one else "")
+    if not action.packages:
+        check = " && ".join(
+            f"{{ has_packages {quote(name)} || ! available_spec {quote(name)}; }}" for name in action.optional
+        )
+    return _transaction(action.manager, check, do, _typed(action.manager, "install", shown), action.url)
+
+
+def _from_file(action: InstallPackages) -> list[str]:
+    if not action.url:
+        return []
+    return [
+        "folder=$(mktemp -d) && trap 'rm -rf \"$folder\"' EXIT",
+        f'fetch_url {quote(action.url)} >"$folder/package.deb"',
+        f'[ "$(sha256sum <"$folder/package.deb" | cut -c -64)" = {quote(action.sha256)} ] ||',
+        "  stop_with 7 download-failed 'The package does not have the expected hash.' 'Check the mirror.'",
+        'specs="$specs $folder/package.deb"',
+    ]
+
+
+def remove_packages(action: RemovePackages) -> Lowered:
+    named = f"packages_named {quote(action.branch, *action.names)}"
+    do = [
+        "prepare_manager",
+        *(f"available_spec {quote(name)} >/dev/null || package_not_found {quote(name)}" for name in action.successors),
+        f"transact remove {quote(' '.join(action.names))} $({named})",
+    ]
+    return _transaction(action.manager, f'[ -z "$({named})" ]', do, _typed(action.manager, "remove", action.names))
+
+
+def run_uninstaller(action: RunUninstaller) -> Lowered:
+    command = quote(*action.command)
+    return Lowered(check=f"[ ! -e {quote(action.command[0])} ]", do=command, commands=(f"sudo {command}",))
+
+
+def _transaction(manager: Manager, check: str, do: list[str], command: str, download: str = "") -> Lowered:
+    return Lowered(
+        check=check,
+        do="\n".join(do),
+        commands=(command,),
+        save="save_packages",
+        edited="later_dependents",
+        undo="undo_packages",
+        manager=manager,
+        download=download,
+    )
+
+
+def _typed(manager: Manager, verb: str, packages: tuple[str, ...]) -> str:
+    words = (package.replace("=", "-") if manager in ("dnf", "yum") else package for package in packages)
+    return f"sudo {_PROGRAM[manager]} {verb} {quote(*words)}"

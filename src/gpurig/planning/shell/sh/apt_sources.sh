@@ -1,0 +1,68 @@
+# shellcheck shell=sh disable=SC2016
+
+# apt stops working altogether when two sources name one address with different keys.
+source_is_known() {
+  apt-get indextargets --no-release-info --format '$(REPO_URI)' 2>/dev/null | grep -qxF "$1/"
+}
+
+# An armoured key becomes a binary one, which every apt reads. Small systems have no gpg to do it.
+binary_key() {
+  if grep -q 'BEGIN PGP' "$1"; then
+    tr -d '\r' <"$1" | awk '/^-----|^=/ { body = 0 } body; /^$/ { body = 1 }' | base64 -d
+  else
+    cat "$1"
+  fi
+}
+
+# Reads one list's sources. A list that fails is taken away, so that it breaks nobody's `apt update`.
+try_sources() {
+  wait_for_lock apt-get -q update -o Dir::Etc::sourcelist="$1" -o Dir::Etc::sourceparts=- \
+    -o APT::Get::List-Cleanup=0 -o APT::Update::Error-Mode=any && return 0
+  rm -f "$1"
+  repository_failed
+}
+
+# URI SUITE [OPTIONS] of every binary source, from both formats.
+configured_sources() (
+  set +f
+  cat /etc/apt/sources.list /etc/apt/sources.list.d/*.list 2>/dev/null | awk '$1 == "deb" {
+    options = match($0, /\[[^]]*\]/) ? substr($0, RSTART, RLENGTH) : ""
+    sub(/\[[^]]*\]/, "")
+    print $2, $3, options
+  }'
+  for file in /etc/apt/sources.list.d/*.sources; do cat "$file" 2>/dev/null && printf '\n\n'; done | awk '
+    /^#/ { next }
+    NF { name = tolower($1); $1 = ""; field[name] = substr($0, 2); next }
+    {
+      key = field["signed-by:"]
+      gsub(/ /, ",", key)
+      uris = split(field["uris:"], uri, " ")
+      suites = split(field["suites:"], suite, " ")
+      if (field["enabled:"] != "no" && field["types:"] ~ /deb( |$)/)
+        for (u = 1; u <= uris; u++) for (s = 1; s <= suites; s++)
+          print uri[u], suite[s], key ? "[signed-by=" key "]" : ""
+      split("", field)
+    }'
+)
+
+# The lines that add these components to the distribution's own sources. Fails where it has none that apt has read.
+lacking_sources() {
+  {
+    apt-get indextargets --format 'origin $(REPO_URI) $(RELEASE) $(ORIGIN)'
+    apt-get indextargets --no-release-info --format 'has $(REPO_URI) $(RELEASE) $(COMPONENT)'
+    configured_sources | sed 's/^/source /'
+  } | awk -v wanted="$*" '
+    { place = $2; sub(/^[^:]*:\/*([^\/]*@)?/, "", place); sub(/\/*$/, "", place); place = place " " $3 }
+    $1 == "origin" && NF == 4 && ($4 == "Debian" || $4 == "Ubuntu") { official[place] = 1 }
+    $1 == "has" { has[place, $4] = 1 }
+    $1 == "source" && place in official && !seen[place]++ {
+      found = 1
+      lacking = ""
+      count = split(wanted, component, " ")
+      for (n = 1; n <= count; n++) if (!((place, component[n]) in has)) lacking = lacking " " component[n]
+      line = $2 " " $3 lacking
+      sub(/^source +[^ ]+ +[^ ]+ */, "")
+      if (lacking) print "deb " ($0 ? $0 " " : "") line
+    }
+    END { exit !found }'
+}

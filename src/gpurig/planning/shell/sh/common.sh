@@ -1,0 +1,56 @@
+# shellcheck shell=sh
+
+# stop_with EXIT CAUSE MESSAGE NEXT-STEP
+stop_with() {
+  printf 'error: %s [%s]\n  %s\n' "$3" "$2" "$4" >&2
+  exit "$1"
+}
+
+tell_user() {
+  printf 'note: %s\n' "$*" >&2
+}
+
+# Adds lines to the step's record, on disk before the change that they announce.
+keep_record() {
+  [ -n "${STATE:-}" ] || return 0
+  printf '%s\n' "$2" >>"$STATE/$1"
+  sync "$STATE/$1"
+}
+
+# matches_any WORD GLOB...
+matches_any() (
+  word=$1
+  shift
+  for glob; do
+    # shellcheck disable=SC2254
+    case $word in $glob) return 0 ;; esac
+  done
+  return 1
+)
+
+fetch_url() {
+  if [ -n "${DOWNLOAD:-}" ]; then
+    printf '%s\n' "$DOWNLOAD" | base64 -d
+  elif command -v curl >/dev/null; then
+    curl -fsSL --retry 3 "$1"
+  else
+    wget -qO- "$1"
+  fi
+}
+
+# Whoever asked. Nothing for root, who needs no groups, or for an account that this system lacks.
+gpu_user() (
+  user=${SUDO_USER:-$(id -un)}
+  [ "$(id -u -- "$user" 2>/dev/null || echo 0)" = 0 ] || printf '%s\n' "$user"
+)
+
+# lacking_groups 'GROUPS HELD' GROUP...: those that exist here and are not held.
+lacking_groups() (
+  held=$1
+  shift
+  for group; do
+    name=$(getent group "$group" | cut -d: -f1)
+    # shellcheck disable=SC2086
+    [ -z "$name" ] || matches_any "$name" $held || printf '%s\n' "$name"
+  done
+)

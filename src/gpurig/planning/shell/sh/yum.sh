@@ -1,0 +1,11 @@
+# shellcheck shell=sh
+
+run_dnf() {
+  yum --setopt=installonly_limit=0 --setopt=clean_requirements_on_remove=0 \
+    --setopt=skip_missing_names_on_install=0 "$@"
+}
+
+# yum never removes a package to settle a conflict.
+dnf_change() {
+  run_dnf "$@"
+}

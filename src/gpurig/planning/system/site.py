@@ -1,0 +1,97 @@
+"""One machine's system steps as they are gathered, with the few kinds of step that every recipe uses."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from gpurig.catalog.distributions import Distribution, distributions
+from gpurig.catalog.systems import base_of, first_for
+from gpurig.model.findings import Finding
+from gpurig.model.machine import Machine
+from gpurig.model.plan import Purpose, Step
+from gpurig.model.system_actions import (
+    AddRepository,
+    EnableComponents,
+    InstallPackages,
+    Pause,
+    RemovePackages,
+    SystemChange,
+)
+from gpurig.model.system_parts import Wanted
+from gpurig.model.versions import number
+from gpurig.model.wording import listed
+from gpurig.planning.shell import lower
+
+Undo = Literal["exact", "best-effort", "impossible"]
+
+
+class Site:
+    def __init__(self, machine: Machine, wanted: Wanted) -> None:
+        self.machine, self.wanted, self.os = machine, wanted, machine.os
+        self.base = base_of(machine.os)
+        self.arch = machine.cpu.arch or "x86_64"
+        self.steps: list[Step] = []
+        self.findings: list[Finding] = list(wanted.findings)
+
+    @property
+    def distribution(self) -> Distribution:
+        found = first_for(self.os, distributions().distribution)
+        assert found, "recipes are used only where there is a base"
+        return found
+
+    def filled(self, template: str, **values: object) -> str:
+        """A catalog's template, with the distribution's values and these."""
+        version = self.base.version if self.base else ""
+        major, minor, *_ = (*number(version), 0, 0)
+        return template.format_map({"version": version, "major": major, "minor": minor, "arch": self.arch} | values)
+
+    def add(self, purpose: Purpose, summary: str, action: SystemChange, undo: Undo = "exact") -> None:
+        action = replace(action, system=str(self.base or ""))
+        if all(step.action != action for step in self.steps):
+            step = Step(purpose=purpose, summary=summary, root=True, undo=undo, advice=lower(action).commands)
+            self.steps.append(replace(step, action=action))
+
+    def by_hand(self, purpose: Purpose, summary: str, advice: str) -> None:
+        """Where gpurig has no recipe."""
+        self.steps.append(Step(purpose=purpose, summary=summary, root=True, undo="impossible", advice=(advice,)))
+
+    def note(self, cause: str, summary: str, fix: str = "") -> None:
+        self.findings.append(Finding(cause, "note", summary, fix=fix))
+
+    def repository(self, title: str, **fields: Any) -> None:
+        actions = (step.action for step in self.steps)
+        if not any(isinstance(action, AddRepository) and action.name == fields["name"] for action in actions):
+            action = AddRepository(manager=self.distribution.manager, **fields)
+            self.add("repository", f"Add {title}, with its signing key", action)
+
+    def components(self, names: str) -> None:
+        actions = [step.action for step in self.steps if isinstance(step.action, EnableComponents)]
+        if lacking := [name for name in names.split() if not any(name in each.components for each in actions)]:
+            summary = f"Enable the distribution's {listed(lacking)} packages"
+            self.add("repository", summary, EnableComponents(components=tuple(lacking)))
+
+    def install(self, purpose: Purpose, summary: str, packages: Sequence[str], **fields: Any) -> None:
+        # What was added goes again exactly; a dependency that was upgraded on the way stays upgraded.
+        action = InstallPackages(manager=self.distribution.manager, packages=tuple(packages), **fields)
+        self.add(purpose, summary, action, "best-effort")
+
+    def remove(self, purpose: Purpose, summary: str, names: Sequence[str], **fields: Any) -> None:
+        action = RemovePackages(manager=self.distribution.manager, names=tuple(names), **fields)
+        self.add(purpose, summary, action, "best-effort")
+
+    def epel(self) -> tuple[str, ...]:
+        """Adds EPEL where there is one, and gives the repositories that its packages also draw on."""
+        row = first_for(self.os, distributions().epel)
+        if row is None:
+            return ()
+        if row.package:
+            self.install("repository", "Add EPEL", [self.filled(row.package)])
+        else:
+            self.repository("EPEL", name="epel", url=self.filled(row.url), key=self.filled(row.key))
+        return tuple(self.filled(row.builder_repository).split())
+
+    @property
+    def needs_boot(self) -> bool:
+        actions = (step.action for step in self.steps)
+        return any(isinstance(each, SystemChange) and each.at_boot and not isinstance(each, Pause) for each in actions)

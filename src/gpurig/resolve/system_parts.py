@@ -1,0 +1,152 @@
+"""What the system needs: for the parts that were asked for by name, and for the frameworks chosen beside them."""
+
+import re
+
+from msgspec.structs import replace
+
+from gpurig.model.choice import Choice, Driver
+from gpurig.model.errors import InputError, NothingFitsError
+from gpurig.model.findings import Finding
+from gpurig.model.machine import Gpu, Machine, NvidiaDriver
+from gpurig.model.needs import VENDOR_OF
+from gpurig.model.request import Request
+from gpurig.model.system_parts import PARTS, Wanted, part_of
+from gpurig.model.versions import short, within
+from gpurig.model.wording import listed
+from gpurig.resolve import toolkits
+from gpurig.resolve.system import amd_driver, dkms_driver, driver_faults, kernel_findings, nvidia_driver, releases_here
+
+_EXTRAS = ("cudnn", "nccl", "container-toolkit")
+
+
+def asked_parts(request: Request) -> dict[str, str]:
+    """Each part with its version, or "" for any."""
+    parts: dict[str, str] = {}
+    for spec in request.system:
+        name = part_of(spec) or spec
+        found = re.fullmatch(r"\s*[\w-]+\s*(?:==?\s*(\d+(?:\.\d+){0,3})(?:\.\*)?)?\s*", spec)
+        if found is None or name not in PARTS:
+            raise InputError(f"{spec!r} is not a version that gpurig understands.", "Write it as in cuda==12.6.")
+        if found[1] and name in _EXTRAS:
+            raise InputError(f"{name} takes no version: it follows the toolkit and the GPU.", f"Ask for {name} alone.")
+        if found[1] and parts.get(name) not in (None, "", found[1]):
+            raise InputError(f"{name} is asked for twice, in different versions.", "Run one command for each.")
+        parts[name] = found[1] or parts.get(name, "")
+    if parts and request.no_system:
+        raise InputError(f"Installing {listed(parts)} needs root, which --no-system rules out.", "Leave that out.")
+    return parts
+
+
+def vendor_asked(request: Request, device: str | None) -> str | None:
+    """`device` is what the options or the frameworks have settled already."""
+    vendors = {PARTS[name] for name in asked_parts(request)} - {None}
+    if device:
+        vendors.add(VENDOR_OF.get(device, device))
+    if request.system and (len(vendors) > 1 or "cpu" in vendors):
+        raise InputError("One command serves one vendor's GPUs.", "Run one for each, or narrow it with --device.")
+    return next(iter(vendors), None)
+
+
+def wanted(machine: Machine, request: Request, choice: Choice) -> Wanted:
+    """For parts alone, `choice` has only the device and the GPUs. Raises where a part cannot be had."""
+    parts = asked_parts(request)
+    vendor_asked(request, choice.device)
+    # A card that the machine is known to lack gets its toolkit, to compile with, and no driver.
+    absent = machine.gpus is not None and not machine.compute_gpus(VENDOR_OF[choice.device])
+    if absent and "driver" in parts:
+        raise NothingFitsError("This machine has no such GPU to install a driver for.", "See `gpurig probe`.")
+    found = Wanted(
+        vendor="nvidia" if choice.device == "cuda" else "amd",
+        gpus=() if absent else choice.gpus,
+        driver=choice.driver,
+        extras=tuple(name for name in _EXTRAS if name in parts),
+        future_users=request.future_users,
+        verify=bool(parts),
+    )
+    # A framework's build was judged against one driver, so beside it the driver is settled.
+    free = machine.owns_kernel and bool(found.gpus) and not choice.chosen
+    if parts.get("driver") and choice.chosen:
+        raise InputError("A framework's build decides the driver beside it.", "Install that driver first, by itself.")
+    found = (_nvidia if found.vendor == "nvidia" else _amd)(machine, parts, found, choice, free)
+    findings = kernel_findings(machine, found.driver) if found.driver else []
+    for problem in findings:
+        if problem.severity == "error":
+            raise NothingFitsError(problem.summary, problem.fix, cause=problem.cause)
+    amd_anew = found.vendor == "amd" and bool(parts or found.driver or found.inbox or found.toolkit)
+    access = machine.owns_kernel and bool(found.gpus) and (machine.gpu_access is False or amd_anew)
+    return replace(found, access=access and not request.no_system, findings=(*found.findings, *findings))
+
+
+def _nvidia(machine: Machine, parts: dict[str, str], found: Wanted, choice: Choice, free: bool) -> Wanted:
+    gpus, branch = found.gpus, short(parts.get("driver", ""), 1)
+    needs_cuda = bool(parts.keys() & {"cuda", "cudnn", "nccl"})
+    options = toolkits.cuda_options(machine, gpus, parts.get("cuda", "")) if needs_cuda else []
+    floor = options[0].minimum if options else None
+    if free and _wants_new_driver(machine, parts, gpus, floor):
+        found = replace(found, driver=_driver(machine, gpus, floor, branch))
+    if not needs_cuda:
+        return found
+    version = found.driver.branch if found.driver else machine.nvidia_version
+    matching = (offer.needs[choice.python or ""].cuda for offer in (each.offer for each in choice.chosen))
+    liked = next(matching, None) or toolkits.installed_cuda(machine)
+    return replace(found, toolkit=toolkits.best_cuda(options, version, liked))
+
+
+def _wants_new_driver(machine: Machine, parts: dict[str, str], gpus: tuple[Gpu, ...], floor: str | None) -> bool:
+    have, branch = machine.nvidia_version, short(parts.get("driver", ""), 1)
+    if driver_faults(machine, gpus) or (have and floor and not within(have, f"{floor}..")):
+        return True
+    running = isinstance(machine.nvidia, NvidiaDriver) or all(gpu.driver == "nvidia" for gpu in gpus)
+    return not within(have or "0", branch) if branch else "driver" in parts and not running
+
+
+def _driver(machine: Machine, gpus: tuple[Gpu, ...], floor: str | None, branch: str) -> Driver:
+    # One that is installed but not loaded yet is finished, not replaced.
+    spans = [branch] if branch else [*filter(None, [short(machine.nvidia_installed or "", 1)]), ".."]
+    for span in spans:
+        if driver := nvidia_driver(machine, gpus, floor, span):
+            return driver
+    possible = [str(each) for each in range(390, 1000, 5) if nvidia_driver(machine, gpus, None, str(each))]
+    which = f"Driver {branch} is not to be had for" if branch else "No driver is to be had for"
+    needs = f" that serves the toolkit, which needs {floor}" if floor else ""
+    raise NothingFitsError(
+        f"{which} this system and {listed(gpu.label for gpu in gpus)}{needs}.",
+        f"The branches that run it here: {listed(possible)}." if possible else "A newer distribution may have one.",
+        cause="wrong-driver",
+    )
+
+
+def _amd(machine: Machine, parts: dict[str, str], found: Wanted, choice: Choice, free: bool) -> Wanted:
+    gpus = found.gpus
+    toolkit = next((each.rocm for each in choice.chosen if each.rocm), None)
+    notes: list[Finding] = []
+    if "rocm" in parts:
+        span = next((each.offer.system_rocm for each in choice.chosen if each.offer.system_rocm), "..")
+        toolkit, notes = toolkits.best_rocm(machine, gpus, parts["rocm"], span)
+    faulty = machine.owns_kernel and bool(driver_faults(machine, gpus))
+    driver = found.driver
+    if free and parts.get("driver"):
+        driver = _named_amd_driver(machine, gpus, parts["driver"])
+    elif free and faulty:
+        driver = amd_driver(machine, gpus, toolkit)
+    brought = (each.offer.needs[choice.python or ""].rocm for each in choice.chosen if not each.offer.system_rocm)
+    return replace(
+        found,
+        driver=driver,
+        inbox=faulty and driver is None,
+        toolkit=toolkit,
+        wheel_rocm=next(brought, None),
+        findings=tuple(notes),
+    )
+
+
+def _named_amd_driver(machine: Machine, gpus: tuple[Gpu, ...], version: str) -> Driver:
+    if all(gpu.integrated for gpu in gpus):
+        summary = "An APU runs on the kernel's own amdgpu, never on the DKMS driver."
+        raise NothingFitsError(summary, "Leave the version out.", cause="wrong-driver")
+    here = releases_here(machine)
+    for row in reversed(here):
+        if within(row.driver, version):
+            return dkms_driver(row)
+    drivers = listed(dict.fromkeys(row.driver for row in here)) or "none"
+    raise NothingFitsError(f"AMD has no driver {version} for this system.", f"It has {drivers}.", cause="wrong-driver")

@@ -1,0 +1,66 @@
+"""The scripts that do and undo a step, with its record on the system that it changes.
+
+A journal belongs to the user, so root trusts nothing in it. What undoing needs lies under /var/lib/gpurig, with
+a hash of the plan that was agreed to. A journal that no longer has that hash runs nothing as root.
+"""
+
+from msgspec import Struct
+
+from gpurig.planning.shell import Lowered, quote
+
+RECORDS = "/var/lib/gpurig"
+
+
+class Record(Struct, frozen=True):
+    run: str
+    step: str
+    seal: str
+    lowered: Lowered
+
+    def do(self, download: str = "") -> str:
+        files = quote(*self.lowered.files)
+        return self._script(
+            f"DOWNLOAD={quote(download)}",
+            'mkdir -p "$RUN" && mkdir -p -m 700 "$STATE"',
+            f'[ -e "$RUN/seal" ] || write_file "$RUN/seal" 644 {quote(self.seal)}',
+            'if [ ! -e "$STATE/saved" ]; then',
+            f"  back_up_files {files}",
+            f"  {self.lowered.save}",
+            '  find "$STATE" -exec sync {} +',
+            '  write_file "$STATE/saved" 600 yes',
+            "fi",
+            'rm -f "$STATE/hashes"',
+            f"(\n{self.lowered.do}\n)",
+            f'file_hashes {files} | put_file "$STATE/hashes" 600',
+        )
+
+    def edited(self) -> str:
+        return self._script(
+            '[ -e "$STATE/saved" ] || exit 0',
+            f"{{\nedited_files {quote(*self.lowered.files)}\n{self.lowered.edited}\n}} | sed 's/^/edited: /'",
+        )
+
+    def undo(self, *, force: bool) -> str:
+        return self._script(
+            f"FORCE={'yes' * force}",
+            'if [ -e "$STATE/saved" ]; then',
+            '  rm -f "$STATE/hashes"',
+            f"  {self.lowered.undo}",
+            f"  restore_files {quote(*self.lowered.files)}",
+            f"  {self.lowered.refresh}",
+            '  rm "$STATE/saved"',
+            "fi",
+            'rm -rf "$STATE"',
+            'if [ -z "$(ls "$RUN" 2>/dev/null | grep -v ^seal)" ]; then rm -rf "$RUN"; fi',
+            f"rmdir {RECORDS} 2>/dev/null || true",
+        )
+
+    def _script(self, *lines: str) -> str:
+        opening = (
+            f"RUN={quote(f'{RECORDS}/{self.run}')}",
+            f'STATE="$RUN"/{quote(self.step)}',
+            f'[ ! -e "$RUN/seal" ] || file_holds "$RUN/seal" {quote(self.seal)} ||',
+            "  stop_with 6 stale-plan 'The journal was changed after its plan was agreed to.' \\",
+            "  'Root runs nothing from it. Start again with `gpurig install`.'",
+        )
+        return self.lowered.script("\n".join((*opening, *lines)))
