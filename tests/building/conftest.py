@@ -1,5 +1,6 @@
 import pytest
 
+from gpurig.host.folders import cache_folder
 from tests.net.server import server
 
 __all__ = ["server"]
@@ -7,20 +8,16 @@ __all__ = ["server"]
 collect_ignore = ["projects"]
 
 
-@pytest.fixture(scope="session")
-def tool_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("tools")
-
-
 @pytest.fixture(autouse=True)
-def cache(monkeypatch, tmp_path, tool_cache):
+def cache(monkeypatch, tmp_path):
     """The tests share the toolchains, and nothing that they build. None of them reaches for GitHub or NVIDIA."""
-    folder = tmp_path / "cache"
+    tool_cache, folder = cache_folder(), tmp_path / "cache"
     folder.mkdir()
     for shared in ("conda", "downloads", "toolchains"):
-        (tool_cache / shared).mkdir(exist_ok=True)
+        (tool_cache / shared).mkdir(parents=True, exist_ok=True)
         (folder / shared).symlink_to(tool_cache / shared)
     monkeypatch.setenv("GPURIG_CACHE_DIR", str(folder))
+    monkeypatch.setenv("GPURIG_IGNORE_ESTIMATES", "1")  # they are those of the real TensorFlow
     for source in ("GITHUB", "NVIDIA"):
         monkeypatch.setenv(f"GPURIG_MIRROR_{source}", (tmp_path / source.lower()).as_uri())
     monkeypatch.chdir(tmp_path)

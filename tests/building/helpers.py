@@ -30,7 +30,7 @@ def wait_for(condition: Callable[[], object], process: subprocess.Popen | None =
     """What the condition gave. It fails where the process ends first."""
     deadline = time.monotonic() + _PATIENCE
     while not (found := condition()):
-        assert process is None or process.poll() is None, process.communicate()
+        assert process is None or process.poll() is None, process.communicate()[1]
         assert time.monotonic() < deadline
         time.sleep(0.1)
     return found

@@ -1,5 +1,6 @@
 """A small project with TensorFlow's layout, through the TensorFlow builder and a real bazel."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -27,7 +28,7 @@ def arguments(tmp_path) -> list:
 def test_killed_midway_it_resumes_and_the_wheel_runs_on_an_old_machine(arguments, tmp_path, cache):
     gate = tmp_path / "gate"
     gate.touch()
-    arguments += ["--set", f"GATE={gate}", "--bazel-flag=--subcommands"]
+    arguments += ["--set", f"GATE={gate}"]
     with started(*arguments) as first:
         wait_for(gate.with_suffix(".reached").exists, first)
         assert "Another run" in gpurig(*arguments, code=6).stderr
@@ -41,8 +42,9 @@ def test_killed_midway_it_resumes_and_the_wheel_runs_on_an_old_machine(arguments
     log = log_in(cache)
     assert log.count("configure.py") == 1
     resumed = log.rpartition(" Compiling: ")[2]
-    assert "Executing genrule" in resumed
-    assert " Compiling tensorflow/tools/pip_package/core.cc" not in resumed.replace("action 'Compiling", "")
+    ran_again = re.search(r"INFO: \d+ processes: (.*)", resumed)[1]
+    assert "1 local" in ran_again, "the step that was cut off"
+    assert "sandbox" not in ran_again, "the compiler and the linker"
     wheel = Path(ran.json["wheels"][0]["path"])
     record = record_in(wheel)
     assert record["used"]["bazel"].startswith("6.")

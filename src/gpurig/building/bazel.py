@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,19 +14,26 @@ from gpurig.building.prefixes import prefix
 from gpurig.building.session import Session
 from gpurig.building.sources import unzip
 from gpurig.catalog.recipes_tools import tools
-from gpurig.host.folders import cache_folder
 from gpurig.host.process import run
 from gpurig.installers import conda
 from gpurig.model.errors import GpurigError, NetworkError, StepError
 from gpurig.model.versions import number, within
 from gpurig.net.download import download
 
+_YEAR = 365 * 86400
+
 
 class Bazel(Struct, frozen=True):
     program: Path
     version: str
     origin: str
+    home: Path  # where it unpacks itself
     java_home: Path | None = None  # None: it has a JDK inside
+
+    @property
+    def command(self) -> list[str | Path]:
+        """Without a server, nothing of a build lives on after it."""
+        return [self.program, "--batch", f"--output_user_root={self.home}"]
 
 
 def asked_for(tree: Path, default: str) -> str:
@@ -65,7 +73,12 @@ def _from_conda_forge(version: str, session: Session) -> Bazel:
     folder = _conda(f"bazel {version}", f"bazel =={version}", session)
     # Its wrapper script splits arguments at spaces.
     program = next(path for name in ("bazel-real", "bazel") if (path := folder / "bin" / name).exists())
-    return Bazel(program, version, "conda-forge", _java_home(folder))
+    # Only the package's own unpacked copy finds its libraries, and bazel trusts files only if dated years ahead.
+    home, ahead = folder / "share" / "bazel", time.time() + 10 * _YEAR
+    for path in home.glob("install/*/**/*"):
+        if path.is_file() and not path.is_symlink() and path.stat().st_mtime < ahead - _YEAR / 2:
+            os.utime(path, (ahead, ahead))
+    return Bazel(program, version, "conda-forge", home, _java_home(folder))
 
 
 def _java_home(folder: Path) -> Path:
@@ -76,13 +89,13 @@ def _released(version: str, session: Session) -> Bazel:
     def fill(folder: Path) -> None:
         _checked_download(tools().bazel.binary.format(version=version), folder / "bazel", session).chmod(0o755)
 
-    return _running(Bazel(cached("toolchains", f"bazel-{version}", fill) / "bazel", version, "its own release"))
+    folder = cached("toolchains", f"bazel-{version}", fill)
+    return _running(Bazel(folder / "bazel", version, "its own release", folder / "home"))
 
 
 def _running(bazel: Bazel) -> Bazel:
-    root = f"--output_user_root={cache_folder() / 'bazel' / 'root'}"
     variables = os.environ | ({"JAVA_HOME": str(bazel.java_home)} if bazel.java_home else {})
-    said = run([bazel.program, root, "--batch", "version"], timeout=600, env=variables, cwd=bazel.program.parent)
+    said = run([*bazel.command, "version"], timeout=600, env=variables, cwd=bazel.program.parent)
     if not said.ok:
         raise StepError(f"bazel {bazel.version} from {bazel.origin} cannot run here: {' '.join(said.tail(2))}")
     return bazel
@@ -120,7 +133,7 @@ def _bootstrapped(version: str, session: Session) -> Bazel:
         remove(tree)
 
     folder = cached("toolchains", f"bazel-{version}-bootstrapped", fill)
-    return _running(Bazel(folder / "bazel", version, "its source", java_home))
+    return _running(Bazel(folder / "bazel", version, "its source", folder / "home", java_home))
 
 
 def _nearest(version: str, session: Session) -> Bazel:

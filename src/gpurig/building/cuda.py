@@ -50,9 +50,7 @@ def _from_installer(version: str, folder: Path, sources: Sources, say: Say) -> N
         raise StepError(
             f"CUDA {version} is neither on conda-forge nor on this machine.", fix, cause="toolkit-not-found"
         )
-    say(
-        f"conda-forge has no nvcc for CUDA {version}, so NVIDIA's installer is fetched (2 to 4 GB). NVIDIA's licence applies."
-    )
+    say(f"Fetching NVIDIA's installer of CUDA {version} (2 to 4 GB, under NVIDIA's licence) for its nvcc")
     try:
         installer = download(
             sources.mirrored(runfile.url), folder.with_name(f"{folder.name}.run"), sources, sha256=runfile.sha256

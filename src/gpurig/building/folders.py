@@ -32,7 +32,7 @@ def locked(folder: Path, *, busy: BusyError | None = None) -> Iterator[None]:
 
 def cached(kind: str, name: str, fill: Callable[[Path], object]) -> Path:
     """`fill` works in the final place, since compilers and conda packages remember their paths."""
-    folder = cache_folder() / kind / name
+    folder = (cache_folder() / kind / name).resolve()
     if not is_complete(folder):
         with locked(folder):
             if not is_complete(folder):

@@ -1,8 +1,11 @@
 """The machine that compiles: what it has, and whether that is enough."""
 
+import os
 import platform
 import shutil
 from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
 
 from gpurig.catalog.cpus import level_of, levels
 from gpurig.host.files import Files
@@ -14,6 +17,8 @@ from gpurig.model.machine import Machine, Os
 from gpurig.model.versions import older
 from gpurig.model.wording import size
 from gpurig.probing.resources import memory_bytes, read_cpu
+
+_IGNORE = "GPURIG_IGNORE_ESTIMATES"
 
 
 def this_machine() -> Machine:
@@ -29,32 +34,34 @@ def check_resources(builds: Sequence[Build], target: Machine, host: Machine, sta
         raise InputError("Builds need an x86_64 machine with glibc.", "Run `gpurig build --machine FILE` on one.")
     for build in builds:
         _must_reach_target(build, target, host)
-        if host.memory_bytes and host.memory_bytes < build.estimate.job_bytes:
-            need, have = size(build.estimate.job_bytes), size(host.memory_bytes)
-            summary = f"One compile job of {build.title} takes up to {need}, and there is {have}."
-            fix = "Add swap, or run `gpurig build --machine FILE` on a larger machine."
-            if host.memory_bytes < build.estimate.job_bytes / 2:
-                raise StepError(summary, fix, cause="build-out-of-memory")
-            yield Finding("build-out-of-memory", "warning", summary, fix=fix)
     # Each build's folder is emptied before the next starts.
-    _disk_must_hold(max((build.estimate.disk_bytes for build in builds if build.key not in started), default=0))
+    disk = max((build.estimate.disk_bytes for build in builds if build.key not in started), default=0)
+    for lack in (*(each for build in builds for each in _memory(build, host)), *_disk(disk)):
+        if lack.severity == "error" and not os.environ.get(_IGNORE):
+            raise StepError(lack.summary, f"{lack.fix} To try all the same, set {_IGNORE}=1.", cause=lack.cause)
+        yield replace(lack, severity="warning")
 
 
-def _disk_must_hold(need: int) -> None:
+def _memory(build: Build, host: Machine) -> Iterator[Finding]:
+    need, have = build.estimate.job_bytes, host.memory_bytes
+    if have and have < need:
+        summary = f"One compile job of {build.title} takes up to {size(need)}, and there is {size(have)}."
+        fix = "Add swap, or run `gpurig build --machine FILE` on a larger machine."
+        yield Finding("build-out-of-memory", "error" if have < need / 2 else "warning", summary, fix=fix)
+
+
+def _disk(need: int) -> Iterator[Finding]:
     folder = cache_folder()
     free = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
     if free < need:
-        raise StepError(
-            f"Compiling needs about {size(need)} in {folder}, and {size(free)} is free.",
-            "Free some space, or set GPURIG_CACHE_DIR to a folder on a larger disk.",
-            cause="disk-full",
-        )
+        summary = f"Compiling needs about {size(need)} in {folder}, and {size(free)} is free."
+        yield Finding("disk-full", "error", summary, fix="Free some space, or move it with GPURIG_CACHE_DIR.")
 
 
 def _must_reach_target(build: Build, target: Machine, host: Machine) -> None:
     if build.glibc is None and target.os.glibc and older(target.os.glibc, host.os.glibc or ""):
         raise InputError(
-            f"{build.title} is compiled against this system's glibc {host.os.glibc}, and the target has {target.os.glibc}.",
+            f"{build.title} would need this system's glibc {host.os.glibc}, and the target has {target.os.glibc}.",
             "Build on the target's distribution, for example in a container.",
             cause="glibc-too-old",
         )

@@ -8,7 +8,7 @@ from gpurig.planning.build_steps import build_remarks, builds_in, prepare_step
 from gpurig.planning.environment import constraints_of, environment_steps
 from gpurig.planning.reasons import rejected, why_nothing_fits
 from gpurig.planning.remarks import remarks
-from gpurig.planning.system import host_needs, root_obstacle, system_steps
+from gpurig.planning.system import host_needs, root_obstacle, system_steps, with_system_extras
 from gpurig.resolve.gpus import positions, visibility
 from gpurig.resolve.question import Question
 
@@ -35,7 +35,7 @@ def plan_of(question: Question, choice: Choice) -> Plan:
     unverified = "the plan is for another machine" if question.foreign else "the host is not ready" if waiting else None
     inside = tuple(environment_steps(question, choice, record, unverified))
     builds = builds_in(inside)
-    return Plan(
+    plan = Plan(
         route=choice.chosen[0].offer.route,
         device=choice.device,
         python=choice.python,
@@ -50,6 +50,7 @@ def plan_of(question: Question, choice: Choice) -> Plan:
         rejected=rejected(choice),
         findings=by_severity((*waiting, *remarks(question, choice), *build_remarks(builds))),
     )
+    return with_system_extras(plan, question, choice)
 
 
 def _packages(question: Question, choice: Choice) -> tuple[Package, ...]:

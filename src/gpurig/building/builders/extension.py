@@ -26,6 +26,7 @@ def build(session: Session) -> None:
     session.extra |= flags | {
         "CC": str(cached / "gcc"),
         "CXX": str(cached / "g++"),
+        "TORCH_NO_COMPILER_WRAPPER": "1",  # newer releases would put ccache in front a second time
         "LDSHARED": f"{cached / 'gcc'} -shared",
         "LDCXXSHARED": f"{cached / 'g++'} -shared",
     }

@@ -14,6 +14,7 @@ from gpurig.building.folders import write_script
 from gpurig.building.session import Command, Session
 from gpurig.host.folders import cache_folder
 from gpurig.model.findings import Finding
+from gpurig.model.sources import redact
 from gpurig.model.versions import within
 
 # They may hold a password, so they are settings of the run, and not part of a plan.
@@ -27,18 +28,19 @@ def prepare(session: Session, tree: Path) -> None:
 
 def build(session: Session) -> None:
     bazel, workspace = _bazel(session, session.tree), session.workspace
-    # Without a server, nothing of a build lives on after it.
-    startup = ["--batch", f"--output_user_root={workspace.path / 'bazel'}"]
-    write_script(session.home / "bazel" / "bazel", bazel.program)
+    command = [*bazel.command, f"--output_base={workspace.path / 'bazel'}"]
+    # configure.py asks it for its version: the newer ones with --version alone, the older with options of their own.
+    asks_plainly = "'--version'" in (session.tree / "configure.py").read_text(errors="replace").replace('"', "'")
+    write_script(session.home / "bazel" / "bazel", *([bazel.program] if asks_plainly else command))
     session.path.append(session.home / "bazel")
     session.extra |= {"JAVA_HOME": str(bazel.java_home)} if bazel.java_home else {}
-    session.extra |= {"TF_IGNORE_MAX_BAZEL_VERSION": "1", "TEST_TMPDIR": str(workspace.path / "bazel")}
+    session.extra |= {"TF_IGNORE_MAX_BAZEL_VERSION": "1"}
     if "clang" in session.build.tools:
         session.extra["CC"] = session.fill("{clang}")
     workspace.once("configure", lambda: session.run("Configuring", [session.python, "configure.py"]))
     target = _target(session)
     with _remote_settings(session) as remote:
-        session.compile(lambda: [bazel.program, *startup, *remote, "build", *_flags(session, bazel), target])
+        session.compile(lambda: [*command, *remote, "build", *_flags(session, bazel), target])
     _collect(session, target)
 
 
@@ -78,17 +80,16 @@ def _flags(session: Session, bazel: Bazel) -> Command:
     flags += [f"--repository_cache={cache / 'downloads'}", "--verbose_failures", "--curses=no", "--color=no"]
     # The generators that the build compiles and runs need the compiler's own libstdc++.
     flags += [f"--{kind}=-Wl,-rpath,{libraries}" for kind in ("linkopt", "host_linkopt") if build.glibc]
-    if (mirror := session.sources.mirrors.get("github")) and within(bazel.version, "4.."):
+    mirror = redact(session.sources.mirrors.get("github", ""))
+    if mirror.startswith("https://") and within(bazel.version, "4.."):  # bazel's rewriting keeps the scheme
         flags.append(f"--experimental_downloader_config={_rewriting(session, mirror)}")
     return [*flags, *map(session.fill, build.recipe.flags), *build.flags]
 
 
 def _rewriting(session: Session, mirror: str) -> Path:
     """bazel fetches most of TensorFlow's dependencies from GitHub. It takes passwords from ~/.netrc."""
-    from gpurig.model.sources import redact
-
     file = session.workspace.path / "downloader.cfg"
-    file.write_text(f"rewrite github.com/(.*) {redact(mirror).rstrip('/')}/$1\n", encoding="utf-8")
+    file.write_text(f"rewrite github.com/(.*) {mirror.removeprefix('https://').rstrip('/')}/$1\n", encoding="utf-8")
     return file
 
 
