@@ -46,10 +46,10 @@ def page(name: str, cause: Cause) -> str:
         cause.tell,
         "## Fix",
         " ".join([fill(cause.fix, {}), *cause.fix_on.values()]),
-        "## Messages",
-        *messages_of(name),
-        "`gpurig explain FILE` finds these: see [Explaining a log](../explain.md) and [all causes](README.md).",
     ]
+    if messages := messages_of(name):
+        parts += ["## Messages", *messages, "`gpurig explain FILE` finds these: see [Explaining a log](../explain.md)."]
+    parts.append("See also [the doctor](../doctor.md) and [all causes](README.md).")
     return "\n\n".join(parts) + "\n"
 
 
@@ -57,7 +57,7 @@ def index() -> str:
     rows = defaultdict(list)
     for name, cause in causes().items():
         rows[cause.area].append(f"| [`{name}`]({name}.md) | {cause.title} |")
-    parts = [NOTICE, "# Causes", "Each finding of `gpurig explain` names one of these."]
+    parts = [NOTICE, "# Causes", "Each finding of every command names one of these."]
     for area, lines in rows.items():
         parts += [f"## {area}", "\n".join(["| Id | Meaning |", "|---|---|", *lines])]
     return "\n\n".join(parts) + "\n"

@@ -31,7 +31,7 @@ def test_every_wording_survives_cleaning_and_is_found(name: str) -> None:
 
 def test_every_named_cause_exists() -> None:
     named = {name for row in ROWS for name in (row.cause, *(row.rivals or ())) if name}
-    assert named | {name for cause in causes().values() for name in cause.explains} == set(causes())
+    assert named | {name for cause in causes().values() for name in cause.explains} <= set(causes())
 
 
 def test_no_two_causes_explain_each_other() -> None:

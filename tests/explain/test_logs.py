@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from gpurig.catalog.causes import causes
+from gpurig.catalog.causes import causes, signatures
 from gpurig.diagnose.logs import explain_stream, explain_text
 from gpurig.model.findings import errors
 
@@ -84,7 +84,8 @@ def test_latin_1_is_not_taken_for_gbk() -> None:
 
 
 def test_every_error_cause_has_a_log() -> None:
-    wanted = {name for name, cause in causes().items() if cause.severity == "error"}
+    named = {row.cause for signature in signatures().values() for row in (signature, *signature.reading)}
+    wanted = {name for name, cause in causes().items() if cause.severity == "error" and name in named}
     assert {case["cause"] for case in CASES.values()} == wanted | {"none"}
 
 

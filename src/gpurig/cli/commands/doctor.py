@@ -7,7 +7,8 @@ import click
 from msgspec.structs import replace
 
 from gpurig.cli import machine_view, options, output, request_options
-from gpurig.jobs.doctor.examine import Diagnosis, Examination, Subject
+from gpurig.jobs.doctor.diagnosis import Diagnosis, Subject
+from gpurig.jobs.doctor.examine import Examination
 from gpurig.model.errors import InputError, VerificationError
 from gpurig.model.findings import Finding, errors
 
@@ -54,7 +55,7 @@ def command(fix: bool, report: str | None, **given: Any) -> int:
         journals, failures = _fix(examination, given)
         examination = Examination(subject, output.progress)
     elif fix and any(finding.severity != "note" for finding in examination.diagnosis.findings):
-        failures = [Finding("needs-consent", "note", "--fix changed nothing: these are yours to mend, as they say.")]
+        failures = [Finding("caveat", "note", "--fix changed nothing: these have to be mended by hand.")]
     else:
         failures = []
     diagnosis = examination.diagnosis

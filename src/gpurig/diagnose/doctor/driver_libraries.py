@@ -15,11 +15,6 @@ _LIBCUDA = "libcuda.so.1"
 _WSL = "/usr/lib/wsl/lib"
 
 
-def installed_version(files: Files) -> str | None:
-    """That of the driver on disk, which need not be the one in the kernel."""
-    return _version(files, _first(files, Libraries(files).folders))
-
-
 def check(patient: Patient) -> Iterator[Problem]:
     files, loaded = patient.files, patient.machine.nvidia_version
     if files is None or patient.vendor != "nvidia" or patient.machine.gpu_access is False:

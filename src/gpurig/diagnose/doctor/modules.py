@@ -40,16 +40,6 @@ def lacks_module(files: Files, kernel: str, module: str) -> bool:
     return bool(module_index(files, kernel)) and not built_in and not module_file(files, kernel, module)
 
 
-def bootable_kernels(files: Files) -> list[str]:
-    """Oldest first."""
-    kernels = [
-        kernel
-        for kernel in files.names("/lib/modules") or ()
-        if files.exists(f"/boot/vmlinuz-{kernel}") or files.exists(f"/lib/modules/{kernel}/vmlinuz")
-    ]
-    return sorted(kernels, key=lambda kernel: number(kernel.replace("-", ".")))
-
-
 def dkms_sources(files: Files, module: str) -> list[DkmsSource]:
     """Oldest first."""
     found = [DkmsSource(*path.split("/")[-3:-1]) for path in files.glob("/var/lib/dkms/*/*/source")]

@@ -18,7 +18,6 @@ from gpurig.model.machine import Machine
 from gpurig.model.needs import Needs
 from gpurig.model.variants import local_variant
 from gpurig.model.versions import short
-from gpurig.model.wording import listed
 
 _NAMES = r"torch|torchvision|torchaudio|numpy|jax|jaxlib|tensorflow(?:-cpu|-gpu|-rocm)?|jax[-_](?:cuda|rocm)\d+[-_]\w+"
 # collect_env's and `pip list`'s lines. A bare `name==version` may be a wish, not a fact.
@@ -69,21 +68,3 @@ def errors_in(text: str, machine: Machine) -> Iterator[Problem]:
     from gpurig.diagnose.logs import explain_text
 
     return (Problem.of(finding, "symptom") for finding in explain_text(text, machine))
-
-
-def assumptions(patient: Patient) -> Iterator[Problem]:
-    machine, gpus = patient.machine, patient.gpus
-    unknown = {
-        "which GPUs it has": machine.gpus is None,
-        "whether a driver is bound": bool(gpus) and not isinstance(gpus[0].driver, str | None) and not machine.nvidia,
-        "the driver's version": patient.vendor == "nvidia" and not machine.nvidia_version,
-        "the kernel's version": patient.vendor == "amd" and not machine.os.kernel,
-        "access to the GPU": bool(gpus) and machine.gpu_access is None,
-        "its GPU variables": bool(gpus) and not patient.variables,
-        "glibc": machine.os.glibc is None,
-        "the CPU's instructions": machine.cpu.flags is None,
-        "the framework's build": not patient.builds,
-    }
-    if facts := [fact for fact, is_unknown in unknown.items() if is_unknown]:
-        fix = "`gpurig doctor --report` on that machine gathers them."
-        yield Problem("assumption", "note", f"Unknown, and assumed to be sound: {listed(facts)}.", fix=fix)

@@ -14,9 +14,10 @@ Basis = Literal["fact", "forecast", "symptom", "proof"]
 
 
 class Repair(Struct, frozen=True, kw_only=True):
-    """What `doctor --fix` is to do. Except under `replace` and `complete`, the framework stays as it is."""
+    """What `doctor --fix` is to do. The framework stays as it is, unless `changes_the_build`."""
 
     system: tuple[str, ...] = ()  # the causes to mend as root
+    kernel: str = ""  # and the kernel that they are about, if not the running one
     replace: tuple[str, ...] = ()  # frameworks whose build does not run here
     complete: tuple[str, ...] = ()  # frameworks that lack libraries or variables
     restore: bool = False  # go back to the builds in the environment's record
@@ -29,6 +30,10 @@ class Repair(Struct, frozen=True, kw_only=True):
         both = zip(self.__struct_fields__, astuple(self), astuple(other), strict=True)
         joined = {name: tuple(dict.fromkeys(a + b)) if isinstance(a, tuple) else a or b for name, a, b in both}
         return Repair(**joined)  # type: ignore[arg-type]
+
+    @property
+    def changes_the_build(self) -> bool:
+        return bool(self.replace or self.complete or self.restore)
 
     def __bool__(self) -> bool:
         return any(astuple(self))
@@ -56,6 +61,6 @@ class Problem(Finding, frozen=True, kw_only=True):
         return Finding(*astuple(self)[:5])
 
 
-def as_root(finding: Finding, *also: str) -> Problem:
+def as_root(finding: Finding) -> Problem:
     """A problem that the system's recipes can mend."""
-    return Problem.of(finding, repair=Repair(system=(finding.cause, *also)))
+    return Problem.of(finding, repair=Repair(system=(finding.cause,)))

@@ -22,6 +22,7 @@ _PATTERNS = (
     (r"\b[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}\b", "SERIAL"),
     (r"(?i)\b(serial(?:[ _]?number)?|unique[ _]?id|uuid)(\s*[:=]\s*)[\w-]+", r"\1\2SERIAL"),
     (r"\b(?:[0-9a-fA-F]{2}:){5}[0-9a-fA-F]{2}\b", "ADDRESS"),
+    (r"\b(?:192\.168|172\.(?:1[6-9]|2\d|3[01]))\.\d+\.\d+\b", "ADDRESS"),  # others look like versions
     (r"\b[\w.+-]+@[a-zA-Z][\w-]*(?:\.[\w-]+)+", "USER@HOST"),
     (r"(?i)\b(hostname:\s*)[\w.-]+", r"\1HOST"),
     (r"\b(https?://)(?![\w.-]*(?:nvidia|amd|radeon|pytorch|tensorflow|numpy|github)\.(?:com|org)\b)[^/\s]+", r"\1HOST"),

@@ -47,7 +47,8 @@ def wants_the_cpu(patient: Patient) -> bool:
     """By gpurig's record, or because nothing but an integrated GPU is there and no build is for it."""
     record = patient.environment.record() if patient.environment else None
     for_gpus = any(needs.device == "rocm" or patient.vendor == "nvidia" for needs in patient.builds.values())
-    return record.device == "cpu" if record else not for_gpus and all(gpu.integrated for gpu in patient.gpus)
+    only_integrated = bool(patient.gpus) and all(gpu.integrated for gpu in patient.gpus)
+    return record.device == "cpu" if record else only_integrated and not for_gpus
 
 
 def check(patient: Patient) -> Iterator[Problem]:

@@ -1,46 +1,23 @@
 """Walk the stack from the card up to a real computation."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from gpurig.diagnose.doctor.patient import Patient
 from gpurig.diagnose.doctor.problem import Problem, Repair
+from gpurig.diagnose.doctor.unknowns import unknowns
 from gpurig.host.files import Files
+from gpurig.jobs.doctor.diagnosis import Diagnosis, Subject
 from gpurig.jobs.doctor.layers import Check, environment_checks, paste_checks, system_checks
 from gpurig.jobs.doctor.survey import environment_named, survey
 from gpurig.jobs.machine import load_machine
 from gpurig.model.errors import GpurigError
-from gpurig.model.findings import Report, errors
+from gpurig.model.findings import errors
 from gpurig.model.needs import DEVICE_OF, Device
 from gpurig.model.verification import DeviceResult
-
-
-class Subject(Struct, frozen=True, kw_only=True):
-    """What to examine, as the options of those names give it."""
-
-    env: str | Path | None = None
-    machine_files: Sequence[Path] = ()
-    root: Path | None = None
-    timeout: float | None = None
-
-    @property
-    def foreign(self) -> bool:
-        return bool(self.machine_files or self.root)
-
-
-class Diagnosis(Report, frozen=True, kw_only=True):
-    environment: str | None = None
-    examined: tuple[str, ...] = ()  # the layers, from the bottom
-    results: tuple[DeviceResult, ...] = ()
-    debug_log: tuple[str, ...] = ()  # the runtime's own, where it saw no GPU
-    fixable: bool = False  # --fix has something to do
-    journals: tuple[str, ...] = ()  # the runs in `gpurig history` that --fix made
-    report: tuple[str, ...] = ()  # the files that --report wrote
 
 
 class Examination:
@@ -78,12 +55,18 @@ class Examination:
             examined=tuple(self._examined),
             results=tuple(self._results),
             debug_log=tuple(self._debug_log),
-            fixable=bool(self.repair) and self._can_fix,
+            fixable=self._can_fix(self.repair),
         )
 
+    def _can_fix(self, repair: Repair) -> bool:
+        """A described machine is out of reach."""
+        here = replace(repair, system=(), kernel="") if self.patient.files is None else repair
+        return bool(here) and bool(self.patient.files or self.environment)
+
     @property
-    def _can_fix(self) -> bool:
-        return bool(self.patient.files or self.environment)
+    def _may_have_cuda(self) -> bool:
+        """A sandbox may hide the card from the bus and still pass it in."""
+        return self.patient.vendor == "nvidia" or bool(self.patient.build_for("cuda") and not self.patient.vendor)
 
     def _walk(self) -> None:
         # What is installed says which GPUs matter, so it is read first. Its faults still rank above the machine's.
@@ -96,13 +79,13 @@ class Examination:
         self.problems += first
         for layer, check in environment_checks(self.patient) if self.patient.environment else ():
             self._look(layer, check)
-        if self.patient.live and (self.patient.vendor == "nvidia" or self.patient.build_for("cuda")):
+        if self.patient.live and self._may_have_cuda:
             self._look("the CUDA runtime", self._ask_cuda)
         for framework in self.patient.builds if self.patient.environment else ():
             self._look(f"a computation with {framework}", partial(self._try, framework))
         for layer, check in pasted:
             self._look(layer, check)
-        self._look("what is unknown", self._unknowns, listed=False)
+        self._look("what is unknown", partial(unknowns, gpu_answered=self._cuda_started), listed=False)
 
     def _look(self, layer: str, check: Check, *, listed: bool = True) -> None:
         """A check that crashes is a result, and the others still run."""
@@ -166,27 +149,16 @@ class Examination:
 
         # Kernels for another generation can hang the GPU until the next boot.
         unsafe = any(problem.cause == "bad-gfx-override" for problem in errors(self.problems))
-        if not self.patient.live or unsafe or (self.patient.gpus and wants_the_cpu(self.patient)):
+        if not self.patient.live or unsafe or wants_the_cpu(self.patient):
             return "cpu"
         return DEVICE_OF.get(self.patient.vendor or "") or ("cuda" if self._cuda_started else "cpu")
-
-    def _unknowns(self, patient: Patient) -> Iterator[Problem]:
-        if not patient.live:
-            from gpurig.diagnose.doctor.pasted import assumptions
-
-            yield from assumptions(patient)
-        elif patient.machine.gpus is None and not self._cuda_started:
-            yield Problem("assumption", "note", "Whether this machine has a GPU cannot be seen from here.")
-        if passed := [gpu.label for gpu in patient.machine.gpus or () if gpu.driver == "vfio-pci"]:
-            yield Problem("no-gpu", "note", f"{passed[0]} is set aside for virtual machines (vfio-pci).")
-        record = patient.environment.record() if patient.environment and patient.live else None
-        if record and record.device != "cpu" and not patient.gpus and not self._cuda_started:
-            summary = "This environment was made for a GPU, and none is here, so only the CPU was tried."
-            yield Problem("gpu-unverified", "note", summary, fix="Run `gpurig doctor` where the GPU is.")
 
     def _conclude(self) -> None:
         from gpurig.diagnose.doctor.ranking import rank
         from gpurig.jobs.doctor.advice import advised
 
-        machine, ranked = self.patient.machine, rank(self.problems, self._proven)
-        self.problems = [advised(problem, machine, self.subject.root, can_fix=self._can_fix) for problem in ranked]
+        machine, root = self.patient.machine, self.subject.root
+        self.problems = [
+            advised(problem, machine, root, can_fix=self._can_fix(problem.repair))
+            for problem in rank(self.problems, self._proven)
+        ]

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from gpurig.catalog.projects import framework_of
 from gpurig.diagnose.doctor.problem import Repair
 from gpurig.jobs.dialogue import Dialogue
+from gpurig.jobs.doctor.advice import system_steps
 from gpurig.jobs.doctor.examine import Examination
 from gpurig.jobs.doctor.mender import Keeper, Mender, Rechooser
 from gpurig.jobs.install import install
@@ -27,23 +28,24 @@ class Means(Struct, frozen=True, kw_only=True):
 
 
 def fix(examination: Examination, means: Means) -> Iterator[Installation]:
-    """The system first. Where that ends in a reboot, it raises PausedError, and the environment waits."""
-    repair = examination.repair
+    """The system's steps may pause for a reboot. What needs no GPU goes before them; a new build is verified after."""
+    repair, timeout = examination.repair, examination.subject.timeout
+    in_environment = examination.patient.environment and replace(repair, system=(), kernel="")
+    if in_environment and not repair.changes_the_build:
+        yield install(_mender(examination, repair, means), means.dialogue, means.command, timeout)
     if repair.system and not means.no_system and examination.patient.files:
-        yield _fix_system(examination, repair.system, means)
-    if examination.patient.environment and replace(repair, system=()):
-        mender = _mender(examination, repair, means)
-        yield install(mender, means.dialogue, means.command, examination.subject.timeout)
+        yield _fix_system(examination, repair, means)
+    if in_environment and repair.changes_the_build:
+        yield install(_mender(examination, repair, means), means.dialogue, means.command, timeout)
 
 
-def _fix_system(examination: Examination, causes: tuple[str, ...], means: Means) -> Installation:
+def _fix_system(examination: Examination, repair: Repair, means: Means) -> Installation:
     from gpurig.jobs.system import apply_plan
-    from gpurig.jobs.system_fixes import fix_steps
     from gpurig.model.needs import DEVICE_OF
     from gpurig.net.settings import load_sources
 
     patient, subject = examination.patient, examination.subject
-    steps = fix_steps(patient.machine, causes, subject.root)
+    steps = system_steps(patient.machine, repair, subject.root)
     plan = Plan(route="system", device=DEVICE_OF.get(patient.vendor or "", "cpu"), steps=steps)
     sources = load_sources(means.mirrors, means.offline)
     return apply_plan(

@@ -13,8 +13,6 @@ from gpurig.model.versions import older
 from gpurig.verification.child import run_payload
 
 _PATIENCE = 60.0  # seconds; without persistence mode, eight GPUs take a while
-# CUDA_ERROR_STUB_LIBRARY and CUDA_ERROR_NO_DEVICE: what a machine without a GPU answers.
-_NO_GPU = (34, 100)
 
 
 class Answer(Struct):
@@ -29,8 +27,8 @@ def ask_cuda(patient: Patient, timeout: float | None) -> Answer:
     run = run_payload(python, "ask_cuda", [], min(timeout or _PATIENCE, _PATIENCE), {"CUDA_LOG_FILE": "stderr"})
     events = {event["event"]: event for event in run.events}
     loaded, started = events.get("loaded"), events.get("started", {})
-    if loaded is None or (patient.vendor != "nvidia" and started.get("code") in _NO_GPU):
-        return Answer()
+    if loaded is None or (patient.vendor != "nvidia" and started.get("code") != 0):
+        return Answer()  # a library that outlived its card, or a stub
     level = f"{loaded['version'] // 1000}.{loaded['version'] % 1000 // 10}"
     problems = _too_old(patient, level, loaded["path"]) if loaded["version"] and patient.builds else []
     if started.get("code") != 0 and patient.vendor == "nvidia":

@@ -1,6 +1,7 @@
 """Find the environment to examine, and ask its Python what it sees."""
 
 import os
+import shutil
 from pathlib import Path
 
 from gpurig.diagnose.doctor.patient import Surveyed
@@ -17,6 +18,8 @@ def environment_named(env: str | Path | None) -> Surveyed | None:
     """Not surveyed yet. Besides a venv or conda environment, `env` may be any Python, such as the system's."""
     found = find_environment(env)
     path, python = found.path, found.python
+    if env is not None and not os.path.lexists(path) and (on_path := shutil.which(env)):
+        path = Path(on_path).absolute()
     if found.kind is None and env is not None and path.is_file() and path.name.startswith(("python", "pypy")):
         path, python = path.parent.parent, path
     elif env is not None:
