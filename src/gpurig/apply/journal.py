@@ -119,6 +119,8 @@ class Journal:
             self.states[entry.step] = entry.state
             if entry.saved is not None:
                 self.saved[entry.step] = entry.saved
+            if entry.state == "undoing" and self.outcome == "finished":
+                self.outcome, self.why = "failed", "partly undone"  # so `resume` can also go forwards again
         if entry.mirrors is not None:
             self.mirrors = entry.mirrors
         if entry.outcome:

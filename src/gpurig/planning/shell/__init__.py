@@ -9,7 +9,7 @@ from gpurig.model import system_actions as actions
 from gpurig.planning.shell import access, files, kernel, packages, repositories
 from gpurig.planning.shell.lowered import Lowered, quote
 
-__all__ = ["Lowered", "lower", "quote"]
+__all__ = ["Lowered", "lower", "quote", "standalone"]
 
 _LOWERINGS: dict[type, Callable[[Any], Lowered]] = {
     actions.AddRepository: repositories.add_repository,
@@ -41,3 +41,9 @@ def lower(action: actions.SystemChange, mirrored: Callable[[str], str] = str) ->
         action = replace(action, url=mirrored(action.url))
     lowered = _LOWERINGS[type(action)](action)
     return replace(lowered, do=f": >{kernel.REBOOT_FLAG}\n{lowered.do}") if action.at_boot else lowered
+
+
+def standalone(action: actions.SystemChange, mirrored: Callable[[str], str] = str) -> str:
+    """One program that needs no gpurig. Its last line of output is "changed" unless there was nothing to do."""
+    lowered = lower(action, mirrored)
+    return lowered.script(f"if (\n{lowered.check}\n) >/dev/null; then exit 0; fi\n{lowered.do}\necho changed")

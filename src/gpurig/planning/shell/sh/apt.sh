@@ -45,6 +45,7 @@ forget_configuration() {
     $1 in ours && !($1 in kept)
   ' "$STATE/configured" "$STATE/changes" "$STATE/packages" -)
   [ $# = 0 ] || wait_for_lock dpkg --purge "$@"
+  mkdir -p /opt # dpkg takes it away with the last package in it
 }
 
 list_versions() {
@@ -69,9 +70,9 @@ prepare_manager() {
   refresh_lists
 }
 
-# apt refuses to start after a dpkg that was killed.
+# apt refuses to start after a dpkg that was killed. This closes dpkg's journal, and compiles no module again.
 recover_manager() {
-  [ -z "$(ls /var/lib/dpkg/updates)" ] || wait_for_lock dpkg --force-confdef --force-confold --configure -a || true
+  [ -z "$(ls /var/lib/dpkg/updates)" ] || wait_for_lock dpkg --set-selections
 }
 
 apt_change() {

@@ -40,7 +40,9 @@ build_module() {
     elif command -v dkms >/dev/null; then
       dkms autoinstall -k "$kernel" || true
     fi
-    has_module "$module" "$glob" "$kernel" || module_failed "The $module module was not built for kernel $kernel."
+    has_module "$module" "$glob" "$kernel" && continue
+    for file in $(module_files "$module" "$kernel"); do echo "$file is version $(modinfo -F version "$file")"; done
+    module_failed "The $module module was not built for kernel $kernel."
   done
 }
 
