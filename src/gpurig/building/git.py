@@ -49,7 +49,7 @@ def latest_commit(source: Source, sources: Sources, say: Say) -> str:
     """What a branch or tag points to now. Empty where the ref is a commit itself."""
     ref = source.ref or "HEAD"
     listing = _Git(source, Path("/"), sources, say)("ls-remote", "--", source.location, ref, f"{ref}^{{}}").stdout
-    commits = dict(reversed(line.split()) for line in listing.splitlines())
+    commits = {name: commit for commit, _, name in (line.partition("\t") for line in listing.splitlines())}
     names = (f"refs/tags/{ref}^{{}}", f"refs/tags/{ref}", f"refs/heads/{ref}", ref)
     return next((commits[name] for name in names if name in commits), "")
 

@@ -119,4 +119,4 @@ class Session:
             "hermetic_cudnn": tools.get("cudnn"),
         }
         lists = {"targets": build.targets, "sm": sm, "capabilities": [f"{each // 10}.{each % 10}" for each in sm]}
-        return {name: [value or ""] for name, value in single.items()} | lists  # type: ignore[return-value]
+        return {name: [value or ""] for name, value in single.items()} | lists

@@ -50,6 +50,8 @@ class Candidate(Struct, frozen=True, kw_only=True):
     @property
     def requirements(self) -> tuple[str, ...]:
         """Of all that is prebuilt."""
+        if self.offer.route == "source":
+            return ()
         prebuilt = (companion for companion in self.companions if companion.package.name not in self.compiles)
         return (*self.offer.requirements, *(companion.requirement for companion in prebuilt))
 

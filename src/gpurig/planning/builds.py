@@ -48,7 +48,7 @@ class _Builds:
 
     def __iter__(self) -> Iterator[Build]:
         after: tuple[str, ...] = ()
-        if self.candidate.offer.route == "source":
+        if self.candidate.offer.route == "source" and not self.candidate.offer.in_place:
             if rebuilt_targets(self.needs):
                 rocblas = self._build(replace(self.base, name="rocblas", version=self._rocm()))
                 yield rocblas

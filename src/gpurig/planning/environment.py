@@ -98,6 +98,8 @@ def _wheels_step(
     beside = [name for candidate in wheels for name in frameworks[candidate.offer.package.name].beside]
     provided = [name for c in conda for name in frameworks[c.offer.package.name].distributions]
     provided += [companion.package.name for candidate in conda for companion in candidate.companions]
+    compiled_before = (c for c in wheels if c.offer.route == "source" and c.offer.in_place)
+    provided += [p.distribution or p.name for c in compiled_before for p in c.packages if p.name not in c.compiles]
     pinned = [pin for candidate in choice.chosen for pin in candidate.dependents]
     action = InstallWheels(
         platform=platform,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gpurig.catalog.files import releases
-from gpurig.fit.verdict import UNKNOWN_BUILD
+from gpurig.fit.verdict import UNKNOWN_BUILD, UNKNOWN_GPU
 from gpurig.model.choice import Candidate, Choice
 from gpurig.model.findings import Finding, by_severity
 from gpurig.model.plan import Judged
@@ -72,7 +72,7 @@ def _for_one(wish: Wish, question: Question, choice: Choice) -> Iterator[Finding
         yield _not_offered(wish, asked, question, choice)
     elif all(candidate.verdict == "fails" for candidate in own):
         faults = driver_faults(question.machine, choice.gpus) if question.request.no_system else []
-        nearest = max(own, key=lambda c: (-len({f.cause for f in c.objections}), c.offer.route == "wheel", newness(c)))
+        nearest = max(own, key=_nearness)
         first = (faults or nearest.objections)[0]
         fix = "Leave out --no-system, so that the driver can be installed." if faults else first.fix
         yield Finding(
@@ -82,6 +82,12 @@ def _for_one(wish: Wish, question: Question, choice: Choice) -> Iterator[Finding
             tuple(f"{nearest.offer.title}: {finding.summary}" for finding in nearest.objections),
             _next_step(first, fix, wish, choice),
         )
+
+
+def _nearness(candidate: Candidate) -> tuple[object, ...]:
+    """A build that has code for the GPU is the one whose obstacle the user may be able to lift."""
+    causes = {finding.cause for finding in candidate.objections}
+    return -len(causes), "gpu-arch-not-in-build" not in causes, candidate.offer.route == "wheel", newness(candidate)
 
 
 def _next_step(first: Finding, fix: str, wish: Wish, choice: Choice) -> str:
@@ -95,6 +101,13 @@ def _next_step(first: Finding, fix: str, wish: Wish, choice: Choice) -> str:
 
 def _not_offered(wish: Wish, asked: str, question: Question, choice: Choice) -> Finding:
     versions = list(releases(wish.framework))
+    from_source = question.request.route == "source" or wish.framework in question.request.build.wanted
+    if from_source and not all(gpu.arch for gpu in choice.gpus):
+        summary = f"{wish.framework} is compiled for named GPUs only, and this machine's is unknown."
+        return Finding(UNKNOWN_GPU, "error", summary, fix='Give the GPU\'s "arch" in a --machine file.')
+    if from_source and any(is_version_wanted(version, wish) for version in versions):
+        summary = f"gpurig has no recipe to compile {asked} for {choice.device} on {question.arch}."
+        return Finding("no-matching-wheel", "error", summary, fix=f"See `gpurig plan {wish.framework} --all`.")
     if any(is_version_wanted(version, wish) for version in versions):
         route = f" on the {question.request.route} route" if question.request.route else ""
         summary = f"The catalog has no {choice.device} build of {asked} for {question.arch}{route}."

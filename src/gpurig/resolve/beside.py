@@ -28,7 +28,8 @@ class Beside(Struct, frozen=True):
 
 def beside(offer: Offer, wish: Wish, question: Question, gpus: Sequence[Gpu]) -> Beside:
     installed, arch, asked = question.target.installed, question.arch, question.request.build.wanted
-    pythons, companions, dependents, compiles = frozenset(offer.needs), [], [], {}
+    pythons, companions, dependents = frozenset(offer.needs), [], []
+    compiles: dict[str, str] = {}
     findings = [
         _mismatch(f"{holder} needs {wish.framework}{specifier}.")
         for holder, specifier in wish.held_by.items()
@@ -40,12 +41,14 @@ def beside(offer: Offer, wish: Wish, question: Question, gpus: Sequence[Gpu]) ->
         if wanted:
             companions.append(wanted[0])
             pythons &= frozenset(wanted[0].pythons)
-            compiles |= {name: wanted[0].package.version} if offer.route == "source" or name in asked else {}
+            version = wanted[0].package.version
+            stays = offer.in_place and installed.get(name, "").partition("+")[0] == version
+            compiles |= {name: version} if (offer.route == "source" and not stays) or name in asked else {}
         else:
             findings.append(_mismatch(f"No {name}{specifier} goes with it."))
     for name, specifier in wish.dependents.items():
         pins = _pins(name, specifier, wish.framework, arch)
-        version = next((version for version, pin in pins.items() if admits(pin, offer.package.version)), None)
+        version = next((version for version, pin in pins.items() if admits(pin, offer.package.version)), "")
         if version and (
             name in asked
             or ((offer.route == "source" or _native_code(name, offer)) and _compiles(name, offer, gpus, arch))

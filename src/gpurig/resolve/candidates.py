@@ -52,8 +52,7 @@ def candidates(wish: Wish, device: Device, judge: Judge, ask_channel: AskChannel
 def _source_could_win(prebuilt: list[Candidate], wish: Wish, judge: Judge) -> bool:
     """Hours of compiling are no answer to an index that is down, or to an environment of the wrong kind."""
     question = judge.question
-    record = question.target.record
-    if record and any(package.name == wish.framework and package.index == "local" for package in record.packages):
+    if question.was_compiled(wish.framework):
         return True  # so that what was compiled last time stays
     if best(prebuilt):
         return False

@@ -1,11 +1,15 @@
 """The source route of one framework: per release, the toolkit with which it fits best."""
 
+from msgspec.structs import replace
+
 from gpurig.model.choice import Candidate
 from gpurig.model.needs import Device
 from gpurig.model.request import Wish
 from gpurig.model.specifiers import admits
 from gpurig.resolve.judge import Judge
 from gpurig.resolve.offers.source import buildable, source_offers
+from gpurig.resolve.question import Question
+from gpurig.resolve.rank import is_installed
 from gpurig.resolve.targets import arches, rebuilt_targets
 
 _ORDER = ("fits", "unknown", "fails")
@@ -20,8 +24,16 @@ def source_candidates(wish: Wish, device: Device, judge: Judge) -> list[Candidat
         if admits(wish.specifier, release.version):
             offers = source_offers(wish.framework, release, device, arches(judge.gpus))
             judged = [judge(offer, wish) for offer in offers if wish.variant in (None, offer.package.variant)]
-            found += [min(judged, key=_cost)] if judged else []
+            kept = [judge(replace(c.offer, in_place=True), wish) for c in judged if _is_kept(c, wish, judge.question)]
+            found += kept or ([min(judged, key=_cost)] if judged else [])
     return found
+
+
+def _is_kept(candidate: Candidate, wish: Wish, question: Question) -> bool:
+    """What was compiled for this environment stays, unless a build is asked for in so many words."""
+    request = question.request
+    asked = request.route == "source" or wish.framework in request.build.wanted
+    return not asked and question.was_compiled(wish.framework) and is_installed(candidate, question.target)
 
 
 def _cost(candidate: Candidate) -> tuple[object, ...]:

@@ -34,3 +34,7 @@ class Question(Struct, frozen=True, kw_only=True):
     def python(self) -> str | None:
         fixed = self.request.python or self.target.python
         return short(fixed) if fixed else None
+
+    def was_compiled(self, name: str) -> bool:
+        """Whether the environment's copy of this package is one that gpurig built from source."""
+        return name in getattr(self.target.record, "compiled", ())

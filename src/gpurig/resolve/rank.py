@@ -20,6 +20,7 @@ def best(candidates: Sequence[Candidate], keep: Target | None = None) -> Candida
         field = _prefer(field, lambda c: is_installed(c, keep) and not c.replaces)
     field = _prefer(field, lambda c: c.offer.route != "source")
     field = _prefer(field, lambda c: c.verdict == "fits")
+    field = _prefer(field, lambda c: c.offer.route != "source" or not c.offer.doubt)
     fewest = min((len(c.compiles) for c in field), default=0)
     field = _prefer(field, lambda c: len(c.compiles) == fewest)
     field = _prefer(field, lambda c: not c.jit)

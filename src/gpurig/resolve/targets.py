@@ -25,10 +25,15 @@ def cuda_target(arch: str, toolkit: str, cubins: str = "") -> str | None:
         return None
     if not cubins and within(str(sm), row.sm):
         return arch
-    # The upper ends of a toolkit's spans are targets that exist.
-    known = [int(each) for each in cubins.split()] or [number(span.split("..")[-1])[0] for span in row.sm.split()]
-    usable = [each for each in known if each // 10 == sm // 10 and each <= sm and within(str(each), row.sm)]
-    return f"sm_{max(usable)}" if usable and not cuda.needs_own_cubin(str(sm), toolkit) else None
+    lower = (
+        each
+        for each in range(sm, sm // 10 * 10 - 1, -1)
+        if within(str(each), cubins or "..") and within(str(each), row.sm)
+    )
+    is_jetson = cuda.needs_own_cubin(str(sm), toolkit)
+    # Jetson chips neither run the desktop's cubins nor lend it theirs.
+    usable = (each for each in lower if each == sm or not (cuda.needs_own_cubin(str(each), None) or is_jetson))
+    return next((f"sm_{each}" for each in usable), None)
 
 
 def rocblas_rebuilds(arch: str, rocm: str) -> bool:

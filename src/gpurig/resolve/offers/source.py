@@ -15,6 +15,7 @@ from gpurig.model.environment import Package
 from gpurig.model.needs import Device, Needs
 from gpurig.model.offer import Offer
 from gpurig.model.versions import number
+from gpurig.model.wording import listed
 from gpurig.resolve.offers.common import shared_pins
 from gpurig.resolve.offers.torch import companions_of
 from gpurig.resolve.targets import cuda_target, cudnn_for, cudnn_spec, rocblas_rebuilds, rocm_target
@@ -47,7 +48,7 @@ def source_offers(framework: str, release: Release, device: Device, arches: Sequ
     for toolkit in toolkits:
         offer = (_for_cuda if device == "cuda" else _for_rocm)(replace(subject, toolkit=toolkit), release)
         untried = f"Whether this release compiles with {offer.package.variant} is unknown."
-        yield replace(offer, doubt=recipe.doubt or (None if toolkit in recipe.toolkits.split() else untried))
+        yield replace(offer, doubt=recipe.doubt or (offer.doubt if toolkit in recipe.toolkits.split() else untried))
 
 
 def _offer(subject: Subject, release: Release, variant: str, needs: Needs) -> Offer:
@@ -80,21 +81,22 @@ def _for_cuda(subject: Subject, release: Release) -> Offer:
 
 def _for_rocm(subject: Subject, release: Release) -> Offer:
     rocm, variant = subject.toolkit, f"rocm{subject.toolkit}"
-    # TensorFlow skips a GPU that is not on its own list, whatever it was compiled for.
     accepted = known(subject.name, release.version, variant, "pypi").needs.gfx if subject.name == "tensorflow" else ()
     targets = tuple(dict.fromkeys(rocm_target(arch, rocm, accepted or None) for arch in subject.targets))
     rebuilt, stock = tuple(target for target in targets if rocblas_rebuilds(target, rocm)), stock_rocblas(rocm)
     needs = Needs(
         device="rocm",
         rocm=rocm,
-        gfx=targets if not accepted or set(targets) <= set(accepted) else accepted,
+        gfx=targets,
         rocblas=stock and stock + rebuilt,
     )
     offer = _offer(subject, release, variant, needs)
     rocblas = settings(Subject(name="rocblas", version=rocm, device="rocm", targets=rebuilt))
     renamed = "tensorflow-rocm" if subject.name == "tensorflow" else None
+    unlisted = listed(target for target in targets if accepted and target not in accepted)
     return replace(
         offer,
+        doubt=f"{unlisted} is not on its list of supported GPUs; the build adds it." if unlisted else None,
         package=replace(offer.package, distribution=renamed),
         system_rocm=rocm,
         variables=offer.variables | rocblas.run_variables,

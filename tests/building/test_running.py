@@ -1,0 +1,117 @@
+"""Jobs, progress, failures and a lost terminal, with real processes."""
+
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from gpurig.building.progress import Progress
+from gpurig.building.resources import check_resources
+from gpurig.building.workspace import Workspace
+from gpurig.model.build import Build, Estimate, Recipe
+from gpurig.model.build_effort import jobs_for
+from gpurig.model.errors import GpurigError, StepError
+from gpurig.model.machine import Cpu, Machine, Os
+from tests.building.helpers import wait_for, working_in
+from tests.support.machines import AVX2, NO_AVX
+
+GB = 10**9
+
+
+@pytest.mark.parametrize(("cores", "memory", "jobs"), [(64, 16 * GB, 4), (4, 256 * GB, 4), (8, GB, 1), (None, None, 1)])
+def test_jobs_follow_the_memory(cores, memory, jobs):
+    assert jobs_for(Estimate(job_bytes=3 * GB), cores, memory) == jobs
+
+
+@pytest.mark.parametrize(
+    ("first", "later"), [("[100/1100] a.o", "[200/1100] b.o"), ("[100 / 900] x", "[200 / 1,100] y")]
+)
+def test_the_time_left_comes_from_this_runs_own_pace(first, later):
+    now, said = [0.0], []
+    progress = Progress("torch", said.append, lambda: now[0])
+    progress.read(first)
+    now[0] = 1200
+    progress.read(later)
+    progress.tick()
+    progress.tick()
+    assert said[1:] == ["torch: 200 of 1100 steps, about 3 hours left"]
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        (
+            "echo 'unsupported GNU version! gcc versions later than 11 are not supported!'; exit 1",
+            "compiler-unsupported",
+        ),
+        ("kill -9 $$", "build-out-of-memory"),
+        ("echo 'a.cc:1: error: no such thing'; seq 50; exit 2", "build-failed"),
+    ],
+)
+def test_a_failure_is_explained_and_logged_without_passwords(script, cause, tmp_path):
+    workspace = Workspace("key", "it", print)
+    with pytest.raises(StepError) as raised:
+        workspace.run("Compiling", ["sh", "-c", f"echo https://me:$WORD@host/; {script}"], tmp_path, {"WORD": "secret"})
+    assert raised.value.cause == cause
+    assert str(workspace.log) in raised.value.fix
+    assert cause != "build-failed" or "no such thing" in raised.value.evidence[0]
+    assert "https://host/" in workspace.log.read_text()
+    assert "secret" not in workspace.log.read_text()
+
+
+RUN = """
+import fcntl, os, pathlib, sys, termios
+from gpurig.building.running import outlive_terminal
+from gpurig.building.workspace import Workspace
+if os.isatty(0):
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+workspace = Workspace("key", "it", outlive_terminal(lambda text: print(text, flush=True)))
+workspace.run("Compiling", ["sh", "-c", sys.argv[1]], pathlib.Path("work"), os.environ)
+print("finished", flush=True)
+"""
+WAITS = "touch started; until [ -e go ]; do sleep 0.1; done; echo '[1/2] on'; touch ended"
+
+
+def test_a_build_outlives_its_terminal(tmp_path):
+    (work := tmp_path / "work").mkdir()
+    ours, theirs = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    with subprocess.Popen([sys.executable, "-c", RUN, WAITS], start_new_session=True, **streams) as process:
+        os.close(theirs)
+        wait_for((work / "started").exists, process)
+        os.close(ours)
+        (work / "go").touch()
+    assert process.returncode == 0
+    assert (work / "ended").exists()
+
+
+def test_no_compiler_outlives_gpurig(tmp_path):
+    (work := tmp_path / "work").mkdir()
+    with subprocess.Popen([sys.executable, "-c", RUN, f"({WAITS}) & wait"], stdin=subprocess.DEVNULL) as process:
+        wait_for((work / "started").exists, process)
+        process.kill()
+    assert wait_for(lambda: not working_in(work))
+
+
+def host(memory=64 * GB, flags=AVX2, glibc="2.36") -> Machine:
+    return Machine(os=Os(glibc=glibc), cpu=Cpu(arch="x86_64", flags=tuple(flags)), memory_bytes=memory)
+
+
+@pytest.mark.parametrize(
+    ("facts", "here", "cause"),
+    [
+        ({"estimate": Estimate(disk_bytes=10**9 * GB)}, host(), "disk-full"),
+        ({"estimate": Estimate(job_bytes=5 * GB)}, host(memory=2 * GB), "build-out-of-memory"),
+        ({"march": "haswell"}, host(flags=NO_AVX), "cpu-lacks-instructions"),
+        ({"glibc": None}, host(glibc="2.39"), "glibc-too-old"),
+    ],
+)
+def test_what_would_end_a_build_is_found_first(facts, here, cause, monkeypatch):
+    monkeypatch.delenv("GPURIG_IGNORE_ESTIMATES")
+    plain = {"name": "torch", "version": "2.6.0", "python": "3.12", "source": None, "glibc": "2.17"}
+    build = Build(**plain | facts, recipe=Recipe(builder="torch"))
+    with pytest.raises(GpurigError) as raised:
+        list(check_resources([build], host(), here, set()))
+    assert raised.value.cause == cause
