@@ -25,7 +25,7 @@ def arguments(tmp_path) -> list:
     return ["build", "tensorflow==2.15.1", "--python", "3.11", "--machine", old, "--yes"]
 
 
-def test_killed_midway_it_resumes_and_the_wheel_runs_on_an_old_machine(arguments, tmp_path, cache):
+def test_killed_midway_it_resumes_and_the_wheel_runs_on_an_old_machine(arguments, tmp_path, cache, server):
     gate = tmp_path / "gate"
     gate.touch()
     arguments += ["--set", f"GATE={gate}"]
@@ -36,7 +36,7 @@ def test_killed_midway_it_resumes_and_the_wheel_runs_on_an_old_machine(arguments
     wait_for(lambda: not working_in(cache))
     gate.unlink()
 
-    ran = gpurig(*arguments, "--json")
+    ran = gpurig(*arguments, "--json", "--remote-cache", server.url.replace("//", "//me:secret@"))
 
     assert "Going on with tensorflow 2.15.1" in ran.stderr
     log = log_in(cache)
@@ -45,6 +45,8 @@ def test_killed_midway_it_resumes_and_the_wheel_runs_on_an_old_machine(arguments
     ran_again = re.search(r"INFO: \d+ processes: (.*)", resumed)[1]
     assert "1 local" in ran_again, "the step that was cut off"
     assert "sandbox" not in ran_again, "the compiler and the linker"
+    assert any(path.startswith("/ac/") and "authorization" in map(str.lower, sent) for path, sent in server.seen)
+    assert "secret" not in log + ran.said
     wheel = Path(ran.json["wheels"][0]["path"])
     record = record_in(wheel)
     assert record["used"]["bazel"].startswith("6.")

@@ -29,6 +29,7 @@ def plan_of(question: Question, choice: Choice) -> Plan:
         constraints=constraints_of(choice),
         variables=_variables(question, choice),
         gpus=len(choice.gpus),
+        compiled=_compiled(question, choice),
         preloads=tuple(candidate.offer.package.name for candidate in choice.chosen if candidate.offer.preloads),
     )
     waiting = host_needs(question, choice)
@@ -56,6 +57,14 @@ def plan_of(question: Question, choice: Choice) -> Plan:
 def _packages(question: Question, choice: Choice) -> tuple[Package, ...]:
     found = {package.name: package for candidate in choice.chosen for package in candidate.packages}
     return tuple(found[name] for name in dict.fromkeys((*question.wishes.order, *found)) if name in found)
+
+
+def _compiled(question: Question, choice: Choice) -> tuple[str, ...]:
+    """With the extensions of earlier installs, for as long as they are there."""
+    target, chosen = question.target, {package.name for each in choice.chosen for package in each.packages}
+    earlier = [name for name in target.installed if question.was_compiled(name) and name not in chosen]
+    now = [package.name for each in choice.chosen if each.offer.route == "source" for package in each.packages]
+    return tuple(sorted({*earlier, *now, *(name for each in choice.chosen for name in each.compiles)}))
 
 
 def _variables(question: Question, choice: Choice) -> dict[str, str]:

@@ -7,14 +7,17 @@ from msgspec.structs import replace
 from gpurig.catalog.known import matches
 from gpurig.catalog.recipes import Subject, settings
 from gpurig.fit import fit
+from gpurig.model.choice import Candidate
 from gpurig.model.findings import Finding
 from gpurig.model.machine import Gpu
 from gpurig.model.offer import ExtensionWheel, Offer
 from gpurig.model.request import Wish
+from gpurig.model.specifiers import admits
 from gpurig.model.variants import device_of, toolkit_of
 from gpurig.model.versions import number, short
 from gpurig.resolve.beside import Beside
 from gpurig.resolve.question import Question
+from gpurig.resolve.rank import is_installed
 from gpurig.resolve.targets import cuda_target
 
 
@@ -25,6 +28,8 @@ def extended(found: Beside, offer: Offer, wish: Wish, question: Question, gpus: 
         usable = {python for python in pythons if question.python in (None, python)}
         listed = question.extensions[name].wheels if name in question.extensions else ()
         matching = [wheel for wheel in listed if usable & set(wheel.pythons) and _matches(wheel, offer, question, gpus)]
+        if _stays(name, offer, wish, question):
+            continue
         if matching:
             wheels.append(matching[0].requirement)
             pythons &= frozenset(matching[0].pythons)
@@ -32,6 +37,18 @@ def extended(found: Beside, offer: Offer, wish: Wish, question: Question, gpus: 
             compiles[name] = ""
     findings = (*found.findings, *(each for name in compiles for each in obstacles(name, offer, gpus, question.arch)))
     return replace(found, pythons=pythons, compiles=compiles, extensions=tuple(wheels), findings=findings)
+
+
+def _stays(name: str, offer: Offer, wish: Wish, question: Question) -> bool:
+    """Whether it was compiled into the environment, against a torch that stays too."""
+    request, have = question.request, question.target.installed.get(name)
+    return (
+        bool(have and admits(wish.extensions[name], have))
+        and question.was_compiled(name)
+        and not (request.upgrade or name in request.build.wanted)
+        and is_installed(Candidate(offer=offer, verdict="fits"), question.target)
+        and (offer.route != "source" or offer.in_place)
+    )
 
 
 def _matches(wheel: ExtensionWheel, offer: Offer, question: Question, gpus: Sequence[Gpu]) -> bool:

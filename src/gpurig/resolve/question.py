@@ -37,4 +37,4 @@ class Question(Struct, frozen=True, kw_only=True):
 
     def was_compiled(self, name: str) -> bool:
         """Whether the environment's copy of this package is one that gpurig built from source."""
-        return name in getattr(self.target.record, "compiled", ())
+        return self.target.record is not None and name in self.target.record.compiled

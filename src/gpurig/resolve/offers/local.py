@@ -1,5 +1,6 @@
 """Wheels that the user brings, judged by what was read from them."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
@@ -16,6 +17,9 @@ from gpurig.model.specifiers import admits, demand
 from gpurig.model.variants import local_variant, variant_of
 from gpurig.model.versions import short, within
 from gpurig.resolve.offers import wheel_offers
+
+# Its build tag is the key of the build.
+_BUILT_BY_GPURIG = re.compile(r"-0[0-9a-f]{12}-")
 
 
 class LocalWheel(Struct, frozen=True):
@@ -41,7 +45,12 @@ class LocalWheel(Struct, frozen=True):
 def local_offers(wheels: Sequence[LocalWheel], arch: str) -> Iterator[Offer]:
     for wheel in wheels:
         if framework := framework_of(wheel.name):
-            yield _offer(framework, wheel, wheels, arch)
+            offer = _offer(framework, wheel, wheels, arch)
+            if _BUILT_BY_GPURIG.search(wheel.file.filename):
+                from gpurig.resolve.offers.source import as_built_elsewhere
+
+                offer = as_built_elsewhere(offer, wheel.needs)
+            yield offer
 
 
 def _offer(framework: str, wheel: LocalWheel, beside: Sequence[LocalWheel], arch: str) -> Offer:

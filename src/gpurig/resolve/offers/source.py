@@ -14,7 +14,7 @@ from gpurig.catalog.rocm import stock_rocblas
 from gpurig.model.environment import Package
 from gpurig.model.needs import Device, Needs
 from gpurig.model.offer import Offer
-from gpurig.model.versions import number
+from gpurig.model.versions import number, short
 from gpurig.model.wording import listed
 from gpurig.resolve.offers.common import shared_pins
 from gpurig.resolve.offers.torch import companions_of
@@ -61,7 +61,7 @@ def _offer(subject: Subject, release: Release, variant: str, needs: Needs) -> Of
         constraints=known(subject.name, release.version, "cpu", "pypi").constraints,
         companions=companions_of(package) if subject.name == "torch" else {},
         pins={name: pin for name, pin in shared_pins(release).items() if name in ("numpy", "protobuf")},
-        variables=settings(subject).run_variables,
+        variables=_run_variables(subject),
     )
 
 
@@ -73,10 +73,37 @@ def _for_cuda(subject: Subject, release: Release) -> Offer:
     sm = tuple(dict.fromkeys(target.removeprefix("sm_") for target in targets)) or ends
     cudnn = cudnn_for(settings(subject), subject.toolkit, subject.targets)
     needs = Needs(device="cuda", glibc=packages.glibc, cuda=subject.toolkit, cudnn=cudnn, sm=sm)
-    libraries = [spec.format(cuda=subject.toolkit) for spec in packages.runtime]
-    libraries += [cudnn_spec(cudnn, subject.targets), "nccl"] if cudnn else []
     offer = _offer(subject, release, "cu" + subject.toolkit.replace(".", ""), needs)
-    return replace(offer, libraries=tuple(libraries), preloads=True)
+    return replace(offer, libraries=_cuda_libraries(subject), preloads=True)
+
+
+def _cuda_libraries(subject: Subject) -> tuple[str, ...]:
+    libraries = [spec.format(cuda=subject.toolkit) for spec in cuda_packages(subject.toolkit).runtime]
+    cudnn = cudnn_for(settings(subject), subject.toolkit, subject.targets)
+    return (*libraries, *([cudnn_spec(cudnn, subject.targets), "nccl"] if cudnn else []))
+
+
+def _run_variables(subject: Subject) -> dict[str, str]:
+    rocblas = settings(replace(subject, name="rocblas", version=subject.toolkit)) if subject.device == "rocm" else None
+    return settings(subject).run_variables | (rocblas.run_variables if rocblas else {})
+
+
+def as_built_elsewhere(offer: Offer, needs: Needs) -> Offer:
+    """A wheel of `gpurig build` brings no GPU libraries, so it gets what a build in place would."""
+    package, toolkit = offer.package, short(needs.cuda or needs.rocm or "")
+    targets = (*(f"sm_{sm}" for sm in needs.sm), *needs.gfx)
+    subject = Subject(
+        name=package.name, version=package.version, device=needs.device or "cpu", toolkit=toolkit, targets=targets
+    )
+    if needs.device == "cuda" and toolkit:
+        own = offer.requirements[0].partition(" @ ")
+        offer = replace(
+            offer,
+            requirements=(f"{own[0].partition('[')[0]} @ {own[2]}",),
+            libraries=_cuda_libraries(subject),
+            preloads=True,
+        )
+    return replace(offer, variables=_run_variables(subject))
 
 
 def _for_rocm(subject: Subject, release: Release) -> Offer:
@@ -91,7 +118,6 @@ def _for_rocm(subject: Subject, release: Release) -> Offer:
         rocblas=stock and stock + rebuilt,
     )
     offer = _offer(subject, release, variant, needs)
-    rocblas = settings(Subject(name="rocblas", version=rocm, device="rocm", targets=rebuilt))
     renamed = "tensorflow-rocm" if subject.name == "tensorflow" else None
     unlisted = listed(target for target in targets if accepted and target not in accepted)
     return replace(
@@ -99,5 +125,4 @@ def _for_rocm(subject: Subject, release: Release) -> Offer:
         doubt=f"{unlisted} is not on its list of supported GPUs; the build adds it." if unlisted else None,
         package=replace(offer.package, distribution=renamed),
         system_rocm=rocm,
-        variables=offer.variables | rocblas.run_variables,
     )

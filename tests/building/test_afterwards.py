@@ -1,0 +1,70 @@
+"""What later plans make of wheels and environments that were built."""
+
+import json
+import subprocess
+
+import pytest
+
+from gpurig.building.wheel_file import pack
+from tests.support.cli import gpurig
+from tests.support.machines import machine_file
+
+
+def unpacked(folder, name: str, version: str, requires: str = ""):
+    info = folder / f"{name}-{version}.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires}")
+    (info / "WHEEL").write_text("Wheel-Version: 1.0\nTag: cp312-cp312-linux_x86_64\n")
+    return folder
+
+
+def test_what_was_compiled_into_an_environment_is_not_compiled_again(tmp_path):
+    shared = ["--machine", machine_file(tmp_path / "m.json", "A100", driver="550.54.14"), "--env", "env", "--json"]
+    specs = ["torch==2.6.0", "torchvision", "apex", "--python", "3.12", "--offline"]
+    first = gpurig("plan", *specs, "--route", "source", *shared).json
+    record = next(step["action"]["record"] for step in first["steps"] if step["purpose"] == "configure")
+    (tmp_path / "env/.gpurig").mkdir(parents=True)
+    (tmp_path / "env/.gpurig/environment.json").write_text(json.dumps(record))
+    (tmp_path / "env/pyvenv.cfg").write_text("version = 3.12.1\n")
+    for name, version in (("torch", "2.6.0+cu126"), ("torchvision", "0.21.0+cu126"), ("apex", "0.1")):
+        unpacked(tmp_path / "env/lib/python3.12/site-packages", name, version)
+
+    again = gpurig("plan", *specs, "torchaudio", *shared).json
+
+    assert (again["route"], [build["name"] for build in again["builds"]]) == ("source", ["torchaudio"])
+    actions = {step["action"]["kind"]: step["action"] for step in again["steps"]}
+    assert actions["compile"]["torch_in_environment"]
+    assert actions["install_wheels"]["provided"] == ["torch", "torchvision"]
+    assert len(gpurig("plan", *specs, "--route", "source", *shared).json["builds"]) == 3
+
+
+@pytest.mark.system
+def test_an_extension_is_compiled_only_where_no_wheel_matches(tmp_path):
+    tree = unpacked(tmp_path / "tree", "torch_scatter", "2.1.2", "Requires-Dist: torch==2.6.0\n")
+    gcc = ["gcc", "-shared", "-xc", "/dev/null", "-xnone"]
+    subprocess.run([*gcc, "-o", "libtorch_cpu.so"], check=True)
+    subprocess.run([*gcc, "-Wl,--no-as-needed", "-L.", "-ltorch_cpu", "-o", tree / "_scatter.so"], check=True)
+    (tmp_path / "wheels").mkdir()
+    pack(tree, tmp_path / "wheels/torch_scatter-2.1.2-cp312-cp312-linux_x86_64.whl")
+    shared = ["torch-scatter", "--machine", machine_file(tmp_path / "m.json"), "-f", "wheels", "--offline", "--json"]
+
+    free = gpurig("plan", "torch", *shared).json
+    pinned = gpurig("plan", "torch==2.7.1", *shared).json
+
+    assert (free["packages"][0]["version"], free["python"], free["builds"]) == ("2.6.0", "3.12", [])
+    assert [build["name"] for build in pinned["builds"]] == ["torch-scatter"]
+
+
+def test_a_framework_from_another_machines_build_gets_its_cuda_libraries(tmp_path):
+    tree = unpacked(tmp_path / "tree", "torch", "2.9.1+cu126")
+    (tree / "torch/include/ATen/cuda").mkdir(parents=True)
+    (tree / "torch/version.py").write_text("cuda = '12.6'\n")
+    flags = '#define NVCC_FLAGS_EXTRA "-gencode;arch=compute_61,code=sm_61"\n'
+    (tree / "torch/include/ATen/cuda/CUDAConfig.h").write_text(flags)
+    pack(tree, wheel := tmp_path / "torch-2.9.1+cu126-0123456789abc-cp312-cp312-linux_x86_64.whl")
+    machine = machine_file(tmp_path / "m.json", "GTX 1060", driver="580.82.07")
+
+    steps = gpurig("plan", wheel, "--machine", machine, "--offline", "--json").json["steps"]
+
+    libraries = next(step["action"]["specs"] for step in steps if step["action"]["kind"] == "install_conda")
+    assert {"cuda-version 12.6.*", "libcublas", "cudnn >=9.1,<9.11"} <= set(libraries)
