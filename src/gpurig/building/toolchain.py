@@ -10,6 +10,7 @@ from msgspec import Struct
 from gpurig.building import cuda
 from gpurig.building.folders import link, write_script
 from gpurig.building.prefixes import Say, prefix
+from gpurig.catalog.recipes_tools import cuda_packages
 from gpurig.host.process import run
 from gpurig.model.build import Build
 from gpurig.model.errors import StepError
@@ -64,8 +65,9 @@ def _options(build: Build, target: Machine) -> list[tuple[list[str], str]]:
     version = build.tools.get("cuda")
     if version is None:
         return [(specs, glibc) for glibc in glibcs]
-    # An older nvcc of the same major version makes code that the newer libraries run.
-    pins = [f"cuda-version {version}.*", f"cuda-version >={short(version, 1)},<{version}"]
+    pins = [f"{'cudatoolkit' if older(version, '11') else 'cuda-version'} {version}.*"]
+    if cuda_packages(version).compiler:  # an older nvcc of the same major version makes code that newer libraries run
+        pins.append(f"cuda-version >={short(version, 1)},<{version}")
     return [([*specs, pin], glibc) for pin in pins for glibc in glibcs]
 
 

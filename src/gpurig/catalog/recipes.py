@@ -24,6 +24,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     toolkits: str = ""
     doubtful_toolkits: str = ""
     cudnn: str = ""  # the lowest release of each major version that it takes, in order of preference
+    nccl: bool = True  # from conda-forge, beside cuDNN
     hermetic: dict[str, str] = {}  # by toolkit, the CUDA and cuDNN releases that bazel fetches itself
     gcc: str = ".."
     clang: str = ""

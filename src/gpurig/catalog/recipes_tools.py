@@ -20,6 +20,10 @@ class CudaPackages(Sourced, frozen=True, kw_only=True):
     runtime: tuple[str, ...]
 
 
+class _Cudnn(Sourced, frozen=True, kw_only=True):
+    glibc: dict[str, str]
+
+
 class Download(Struct, frozen=True):
     url: str
     sha256: str
@@ -55,6 +59,7 @@ class _Tables(Struct):
     glibc: str
     every_build: tuple[str, ...]
     cuda: tuple[CudaPackages, ...]
+    cudnn: _Cudnn
     runfiles: _Runfiles
     bazel: Bazel
     libstdcxx: _Libstdcxx
@@ -68,6 +73,10 @@ def tools() -> _Tables:
 
 def cuda_packages(version: str) -> CudaPackages:
     return next(row for row in tools().cuda if within(version, row.versions))
+
+
+def cudnn_glibc(cuda: str) -> str | None:
+    return next((glibc for span, glibc in tools().cudnn.glibc.items() if within(cuda, span)), None)
 
 
 def is_extension(name: str) -> bool:

@@ -13,7 +13,7 @@ from gpurig.model.choice import Candidate, Choice
 from gpurig.model.variants import toolkit_of
 from gpurig.model.versions import number, short, within
 from gpurig.resolve.question import Question
-from gpurig.resolve.targets import arches, cuda_target, cudnn_for, cudnn_spec, gcc_span, rebuilt_targets
+from gpurig.resolve.targets import arches, cuda_target, cudnn_for, gcc_span, neural_libraries, rebuilt_targets
 
 _GB = 10**9
 # The frameworks choose AVX-512 kernels at run time, and older compilers stumble over it as a baseline.
@@ -128,8 +128,8 @@ class _Builds:
         if subject.device == "cuda" and subject.toolkit not in recipe.hermetic:
             row = cuda_packages(subject.toolkit)
             packages += row.compiler
-            if cudnn := cudnn_for(recipe, subject.toolkit, subject.targets):
-                packages += [*row.framework, cudnn_spec(cudnn, subject.targets), "nccl"]
+            if libraries := neural_libraries(recipe, subject.toolkit, subject.targets):
+                packages += [*row.framework, *libraries]
         return Recipe(
             builder=recipe.builder,
             packages=tuple(packages),

@@ -62,10 +62,12 @@ def cudnn_for(recipe: Settings, toolkit: str, targets: Sequence[str]) -> str | N
     return next(iter(serving or releases), None)
 
 
-def cudnn_spec(lowest: str, targets: Sequence[str]) -> str:
-    """For conda-forge. It stays within the major version, and below the release that drops one of the GPUs."""
+def neural_libraries(recipe: Settings, toolkit: str, targets: Sequence[str]) -> list[str]:
+    """conda-forge's specs. cuDNN stays within its major version, and below the release that drops one of the GPUs."""
+    if (lowest := cudnn_for(recipe, toolkit, targets)) is None:
+        return []
     limits = [str(number(lowest)[0] + 1), *filter(None, map(cuda.cudnn_limit, targets))]
-    return f"cudnn >={lowest},<{min(limits, key=number)}"
+    return [f"cudnn >={lowest},<{min(limits, key=number)}", *(["nccl"] if recipe.nccl else [])]
 
 
 def gcc_span(span: str, toolkit: str | None) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from gpurig.building.bazel import Bazel, asked_for, get_bazel
 from gpurig.building.builders.common import must_have
 from gpurig.building.builders.tensorflow_gpus import accept_gpus
-from gpurig.building.folders import write_script
+from gpurig.building.folders import link, write_script
 from gpurig.building.session import Command, Session
 from gpurig.host.folders import cache_folder
 from gpurig.model.findings import Finding
@@ -39,6 +39,8 @@ def build(session: Session) -> None:
     session.extra |= {"TF_IGNORE_MAX_BAZEL_VERSION": "1"}
     if "clang" in session.build.tools:
         session.extra["CC"] = session.fill("{clang}")
+    if session.tools.cuda and not (session.tools.prefix / "lib64").exists():
+        link(session.tools.prefix / "lib64", Path("lib"))  # where 1.x looks for cuDNN
     if session.rocm and (added := accept_gpus(session.tree, session.build.targets)):
         workspace.note(f"Added {listed(added)} to TensorFlow's list of supported GPUs")
     workspace.once("configure", lambda: session.run("Configuring", [session.python, "configure.py"]))

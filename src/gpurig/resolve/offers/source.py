@@ -9,7 +9,7 @@ from gpurig.catalog.files import Release, releases
 from gpurig.catalog.known import known
 from gpurig.catalog.projects import projects
 from gpurig.catalog.recipes import OWN_TABLES, Settings, Subject, settings
-from gpurig.catalog.recipes_tools import cuda_packages, tools
+from gpurig.catalog.recipes_tools import cuda_packages, cudnn_glibc, tools
 from gpurig.catalog.rocm import stock_rocblas
 from gpurig.model.environment import Package
 from gpurig.model.needs import Device, Needs
@@ -18,7 +18,7 @@ from gpurig.model.versions import number, short
 from gpurig.model.wording import listed
 from gpurig.resolve.offers.common import shared_pins
 from gpurig.resolve.offers.torch import companions_of
-from gpurig.resolve.targets import cuda_target, cudnn_for, cudnn_spec, rocblas_rebuilds, rocm_target
+from gpurig.resolve.targets import cuda_target, cudnn_for, neural_libraries, rocblas_rebuilds, rocm_target
 
 
 def buildable(framework: str) -> list[Release]:
@@ -72,15 +72,16 @@ def _for_cuda(subject: Subject, release: Release) -> Offer:
     ends = (row.sm.split("..")[0], row.sm.split("..")[-1]) if row else ()
     sm = tuple(dict.fromkeys(target.removeprefix("sm_") for target in targets)) or ends
     cudnn = cudnn_for(settings(subject), subject.toolkit, subject.targets)
-    needs = Needs(device="cuda", glibc=packages.glibc, cuda=subject.toolkit, cudnn=cudnn, sm=sm)
+    needs = Needs(
+        device="cuda", glibc=cudnn_glibc(subject.toolkit) or packages.glibc, cuda=subject.toolkit, cudnn=cudnn, sm=sm
+    )
     offer = _offer(subject, release, "cu" + subject.toolkit.replace(".", ""), needs)
     return replace(offer, libraries=_cuda_libraries(subject), preloads=True)
 
 
 def _cuda_libraries(subject: Subject) -> tuple[str, ...]:
     libraries = [spec.format(cuda=subject.toolkit) for spec in cuda_packages(subject.toolkit).runtime]
-    cudnn = cudnn_for(settings(subject), subject.toolkit, subject.targets)
-    return (*libraries, *([cudnn_spec(cudnn, subject.targets), "nccl"] if cudnn else []))
+    return (*libraries, *neural_libraries(settings(subject), subject.toolkit, subject.targets))
 
 
 def _run_variables(subject: Subject) -> dict[str, str]:
