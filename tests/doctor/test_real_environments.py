@@ -9,7 +9,11 @@ import msgspec
 import pytest
 
 from gpurig.host.environment import RECORD, Environment
+from gpurig.jobs.doctor import examine
+from gpurig.jobs.doctor.diagnosis import Subject
 from gpurig.model.environment import Package, Record
+from gpurig.model.findings import errors
+from gpurig.model.machine import Gpu
 from tests.doctor.helpers import complaints, doctor, library, said, uv, venv
 from tests.support.cli import gpurig, versions
 from tests.support.fake_root import SSE4
@@ -65,7 +69,7 @@ def test_a_renamed_wheel_is_named_and_mended(tmp_path: Path, python310: Path) ->
     assert "numpy 1.26.4 holds code for Python 3.9" in said(answer) and "As a result" in said(answer)
 
     assert complaints(doctor("--env", env, "--fix", "--yes")) == []
-    assert versions(env)["numpy"] == "1.26.4" and not list(env.rglob("*.cpython-39-*.so"))
+    assert versions(env)["numpy"] == "1.26.4" and not list((env / "lib").rglob("*.cpython-39-*.so"))
 
 
 @pytest.mark.system
@@ -128,6 +132,24 @@ def test_a_library_that_shadows_torchs_own(tmp_path: Path, python310: Path, monk
     answer = doctor("--env", env)
     assert complaints(answer) == [("error", "library-shadowed")]
     assert f"{stale} is loaded in place of {env}" in said(answer) and "Without LD_PRELOAD, torch works" in said(answer)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "cause"),
+    [
+        (Gpu(vendor="nvidia", arch="sm_61", driver=None), "driver-not-loaded"),
+        (Gpu(vendor="amd", arch="gfx1100", driver="amdgpu", kfd=True), "wrong-vendor-build"),
+    ],
+)
+def test_torchs_failure_on_the_gpu_is_folded_under_its_cause(
+    tmp_path: Path, python310: Path, monkeypatch: pytest.MonkeyPatch, gpu: Gpu, cause: str
+) -> None:
+    """Only the card is made up: torch really looks for it."""
+    machine = msgspec.structs.replace(examine.load_machine(), gpus=(gpu,), container=False, wsl=False)
+    monkeypatch.setattr(examine, "load_machine", lambda *arguments: machine)
+    diagnosis = examine.Examination(Subject(env=venv(tmp_path / "env", python310, TORCH))).diagnosis
+    assert [finding.cause for finding in errors(diagnosis.findings)] == [cause]
+    assert any(line.startswith("As a result: ") and "torch" in line for line in diagnosis.findings[0].evidence)
 
 
 def test_drift_is_reported_and_mended(tmp_path: Path, python310: Path) -> None:

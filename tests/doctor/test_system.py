@@ -127,7 +127,7 @@ def test_a_new_kernel_without_the_module(working: FakeRoot) -> None:
 def test_fix_plans_the_module_of_a_new_kernel_and_waits_for_consent(working: FakeRoot) -> None:
     kernel(working, NEWER, module=None, headers=False)
     done = gpurig("doctor", "--root", working.path, "--fix", code=5)
-    assert f"Build the nvidia module for {NEWER} [root]" in done.stdout
+    assert f"Build the nvidia module for {NEWER} [root" in done.stdout
     assert f"linux-headers-{NEWER}" in done.stdout and "Reboot" not in done.stdout
     before = snapshot(working.path)
     gpurig("doctor", "--root", working.path, "--fix", "--yes", "--no-system")

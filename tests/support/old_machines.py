@@ -31,6 +31,9 @@ def python_on_old_glibc(prefix: Path, python: str = "3.11", *specs: str) -> Path
     path = f"{sysroot}/lib64:{sysroot}/usr/lib64:{prefix}/lib"
     options = ["--set-interpreter", f"{sysroot}/lib64/ld-{OLD_GLIBC}.so", "--force-rpath", "--set-rpath", path]
     subprocess.run(["patchelf", *options, "--output", patched, binary], check=True)
+    # A library with a RUNPATH ignores that path, and would get this machine's copies, which need its newer glibc.
+    early = [word for name in ("libstdc++.so.6", "libgcc_s.so.1", "librt.so.1") for word in ("--add-needed", name)]
+    subprocess.run(["patchelf", *early, patched], check=True)
     patched.chmod(0o755)
     patched.replace(binary)
     return interpreter

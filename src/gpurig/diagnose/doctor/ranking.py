@@ -6,7 +6,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from gpurig.catalog.causes import causes
-from gpurig.diagnose.doctor.problem import Problem
+from gpurig.diagnose.doctor.problem import Problem, as_root
 from gpurig.model.findings import Severity
 
 # Failures that name no cause.
@@ -35,7 +35,7 @@ def rank(problems: Sequence[Problem], proven: Collection[str | None] = ()) -> li
         if twins := [at for at, root in enumerate(roots) if _is_twin(problem, root)]:
             roots[twins[0]] = replace(roots[twins[0]], evidence=(*roots[twins[0]].evidence, problem.summary))
         elif shallower := [at for at, root in enumerate(roots) if _goes_deeper(problem, root)]:
-            roots[shallower[0]] = _with_consequence(problem, roots[shallower[0]])
+            roots[shallower[0]] = _with_consequence(as_root(problem), roots[shallower[0]])
         elif fitting:
             at = min(fitting, key=lambda at: _doubt(roots[at], problem))
             roots[at] = _with_consequence(roots[at], problem)
@@ -60,7 +60,7 @@ def _is_twin(problem: Problem, root: Problem) -> bool:
 def _goes_deeper(said: Problem, root: Problem) -> bool:
     """A message, such as a pasted one, that surely names the reason for what was read off the machine."""
     sure = said.basis == "symptom" and said.severity == root.severity == "error" and not said.rivals
-    return sure and root.cause == "driver-not-loaded" and root.cause in _explained_by(said)
+    return sure and root.cause == "driver-not-loaded" and _area(said) == "Driver" and root.cause in _explained_by(said)
 
 
 def _follows(symptom: Problem, root: Problem) -> bool:

@@ -51,7 +51,7 @@ def _general(problem: Problem, machine: Machine) -> str:
 
         cause = causes()[problem.cause]
         fix = " ".join([fill(cause.fix, {}), *remedies(cause, machine)])
-    elif problem.basis != "symptom" and "`gpurig doctor --fix`" not in fix:
+    elif problem.basis != "symptom" and not problem.repair.system:
         return fix
     fix = _OFFERS_FIX.sub(lambda found: (found[1] or "").upper(), _SENDS_HERE.sub("", fix))
     return fix.strip() or _LAST_RESORT

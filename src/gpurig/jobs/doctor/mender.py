@@ -16,7 +16,7 @@ from gpurig.model.findings import Finding
 from gpurig.model.offer import Offer
 from gpurig.model.plan import Plan, Step
 from gpurig.model.specifiers import split
-from gpurig.model.variants import local_variant
+from gpurig.model.variants import device_of, local_variant
 from gpurig.model.versions import short
 from gpurig.model.wording import listed
 from gpurig.planning.environment import platform_of
@@ -108,7 +108,8 @@ class Keeper(Mender):
         if found.is_from_conda or found.version.partition("+")[0] != release or ("+" in found.version and not variant):
             return None
         gfx = tuple(dict.fromkeys(gpu.arch for gpu in self.patient.machine.compute_gpus("amd") if gpu.arch))
-        for offer in wheel_offers("torch", needs.device or "cpu", self.question.arch, gfx):
+        device = device_of(variant) if variant else needs.device or "cpu"
+        for offer in wheel_offers("torch", device, self.question.arch, gfx):
             package = offer.package
             if package.version == release and (package.variant == variant if variant else package.index == "pypi"):
                 return offer
