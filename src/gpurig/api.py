@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 from gpurig.host.environment import find_environment
 from gpurig.jobs.dialogue import Dialogue
 from gpurig.jobs.machine import load_machine
 from gpurig.jobs.planner import Planner
 from gpurig.jobs.specs import with_specs
+from gpurig.jobs.system import SystemPlanner
 from gpurig.model.errors import InputError, NothingFitsError, VerificationError
 from gpurig.model.findings import errors
 from gpurig.model.machine import Machine
 from gpurig.model.needs import Device
 from gpurig.model.plan import Installation, Plan
 from gpurig.model.request import Blas, Request, Route
+from gpurig.model.sources import redact
 from gpurig.model.verification import Verification
 
 Location = str | PathLike[str]
@@ -34,6 +36,7 @@ class Options(TypedDict, total=False):
     gpus: Sequence[int]
     route: Route
     no_system: bool
+    future_users: bool
     blas: Blas
     find_links: Sequence[str]
     mirrors: dict[str, str]
@@ -55,7 +58,10 @@ def install(*specs: str, **options: Unpack[Options]) -> Installation:
     """Carry the plan out and verify it. Calling this is the consent. Every failure raises a GpurigError."""
     from gpurig.jobs.install import install
 
-    result = install(_planner(specs, options, installing=True), Dialogue(), f"gpurig.install{specs!r}")
+    planner, command = _planner(specs, options, installing=True), redact(f"gpurig.install{specs!r}")
+    result = (
+        install(planner, Dialogue(), command) if isinstance(planner, Planner) else planner.install(Dialogue(), command)
+    )
     for failure in errors(result.findings):
         kind = NothingFitsError if result.route == "none" else VerificationError
         raise kind(failure.summary, failure.fix, cause=failure.cause, evidence=failure.evidence)
@@ -78,7 +84,7 @@ def _paths(given: Location | Sequence[Location]) -> list[Path]:
     return [Path(given)] if isinstance(given, str | PathLike) else [Path(each) for each in given]
 
 
-def _planner(specs: Sequence[str], options: Options, *, installing: bool) -> Planner:
+def _planner(specs: Sequence[str], options: Options, *, installing: bool) -> Planner | SystemPlanner:
     import msgspec
 
     if unknown := options.keys() - Options.__annotations__.keys():
@@ -90,14 +96,15 @@ def _planner(specs: Sequence[str], options: Options, *, installing: bool) -> Pla
     except msgspec.ValidationError as error:
         raise InputError(f"An option is wrong: {error}.", "See the library's reference.") from None
     env, root, machine = options.get("env"), options.get("root"), options.get("machine", ())
-    return Planner(
-        with_specs(request, specs, _paths(options.get("requirements", ()))),
-        probe(machine=machine, root=root),
-        foreign=bool(machine or root),
-        env=env if env is None or isinstance(env, str) else Path(env),
-        root=Path(root) if root else None,
-        mirrors=[f"{source}={url}" for source, url in options.get("mirrors", {}).items()],
-        offline=options.get("offline", False),
-        refresh=options.get("refresh", False),
-        installing=installing,
-    )
+    request = with_specs(request, specs, _paths(options.get("requirements", ())))
+    settings: dict[str, Any] = {
+        "foreign": bool(machine or root),
+        "env": env if env is None or isinstance(env, str) else Path(env),
+        "root": Path(root) if root else None,
+        "mirrors": [f"{source}={url}" for source, url in options.get("mirrors", {}).items()],
+        "offline": options.get("offline", False),
+        "refresh": options.get("refresh", False),
+    }
+    if request.system and not request.specs:
+        return SystemPlanner(request, probe(machine=machine, root=root), **settings)
+    return Planner(request, probe(machine=machine, root=root), **settings, installing=installing)

@@ -167,7 +167,7 @@ def test_uv_sync_keeps_the_build(indexes, pascal, tmp_path):
 def test_later_installs_keep_the_build(indexes, pascal, tmp_path):
     environment = tmp_path / AWKWARD
     run(sys.executable, "-m", "venv", environment)
-    gpurig("install", "torch", *pascal, "--env", environment, "--yes")
+    gpurig("install", "torch", "torchvision", *pascal, "--env", environment, "--yes")
     indexes.add("pypi", "server", "1.0", ["torch>=2.14"])
     indexes.add("pypi", "server", "2.0", ["torch==2.16.0"])
     run(environment / "bin/python", "-m", "pip", "install", "-U", "torch", "torchvision")

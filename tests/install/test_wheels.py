@@ -101,6 +101,15 @@ def test_an_unreachable_vendor_index_gives_the_next_build_that_fits(indexes, pas
     ]
 
 
+def test_a_build_that_its_index_lacks_gives_the_next(indexes, tmp_path):
+    indexes.torch("cu126", "2.14.1")
+    indexes.torch("cu126", "2.13.0", vision="0.28.0")
+    machine = machine_file(tmp_path / "m.json", "P100", driver="580.82.07")
+    result = gpurig("install", "torch", "torchvision", "--machine", machine, "--python", PYTHON, "--yes")
+    assert "torch 2.14.1+cu126 is not on its index" in result.stdout
+    assert versions(env())["torch"] == "2.13.0+cu126"
+
+
 def test_without_a_cpu_index_pypis_cuda_build_is_the_last_resort(indexes, tmp_path):
     indexes.torch("pypi", "2.16.0")
     indexes.add("pypi", "torch", "2.16.0+other", files={"torch/__init__.py": "raise SystemExit(1)"})

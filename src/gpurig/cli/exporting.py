@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from gpurig.cli import output, plan_view, request_options
-from gpurig.jobs.export import dockerfile, exported, required
+from gpurig.jobs.export import as_commands, dockerfile, exported, required
 from gpurig.jobs.machine import load_machine
 from gpurig.jobs.planner import Planner
 from gpurig.model.errors import InputError
@@ -15,6 +15,13 @@ from gpurig.model.sources import redact
 
 
 def export(given: dict[str, Any]) -> int:
+    if system := request_options.system_planner_of(given):
+        if given["form"] not in ("sh", "ansible"):
+            raise InputError(
+                "A driver or toolkit alone has no packages to list or lock.", "Use --export sh or ansible."
+            )
+        plan = required(system.plan())
+        return deliver(plan, as_commands(given["form"], plan, system.sources), given)
     if given["form"] == "dockerfile":
         request, settings = request_options.request_or_project(given)
         host = load_machine(given["machine_files"], given["root"])

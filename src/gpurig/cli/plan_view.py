@@ -37,7 +37,7 @@ def print_plan(plan: Plan, machine: Machine | None, *, verbose: bool = False, er
     if plan.steps:
         say()
     for position, step in enumerate(plan.steps, 1):
-        say(f"{position}. {step.summary}{' [root]' if step.root else ''}", 2)
+        say(f"{position}. {step.summary}{f' [root; undo: {step.undo}]' if step.root else ''}", 2)
         for line in step.advice if verbose or step.action is None else ():
             say(line, 7)
     if shown := [

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from gpurig.cli import options, output
+from gpurig.cli import build_options, options, output
 from gpurig.model.errors import InputError
 
 if TYPE_CHECKING:
     from gpurig.jobs.planner import Planner
+    from gpurig.jobs.system import SystemPlanner
     from gpurig.model.request import Request
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -34,6 +35,7 @@ _NARROWING = (
         "--route", type=click.Choice(["wheel", "conda", "source"], False), help="Where the framework comes from."
     ),
     click.option("--no-system", is_flag=True, help="Nothing that needs root."),
+    click.option("--future-users", is_flag=True, help="Let accounts that are made later open the GPU too."),
     click.option(
         "--blas", type=click.Choice(["openblas", "mkl"], False), help="NumPy's BLAS. Makes a conda environment."
     ),
@@ -41,6 +43,7 @@ _NARROWING = (
         "-f", "--find-links", multiple=True, metavar="DIR_OR_URL", help="Wheels to consider beside the official ones."
     ),
     click.option("--refresh", is_flag=True, help="Also read releases newer than the catalog from the indexes."),
+    *build_options.OPTIONS,
     options.mirror,
     options.offline,
     options.as_json,
@@ -67,7 +70,8 @@ def request_of(given: dict[str, Any]) -> "Request":
     from gpurig.model.request import Request
 
     request = Request(
-        **{name: given[name] for name in ("python", "device", "gpus", "route", "no_system", "blas")},
+        **{name: given[name] for name in ("python", "device", "gpus", "route", "no_system", "blas", "future_users")},
+        build=build_options.of(given),
         find_links=tuple(link if "://" in link else str(Path(link).absolute()) for link in given["find_links"]),
     )
     return with_specs(request, given.get("specs", ()), given.get("files", ()))
@@ -95,6 +99,18 @@ def request_or_project(given: dict[str, Any]) -> tuple["Request", dict[str, Any]
 
     request, requires_python = with_project(request, Path.cwd(), output.progress)
     return request, settings | {"requires_python": requires_python}
+
+
+def system_planner_of(given: dict[str, Any]) -> "SystemPlanner | None":
+    """Where only parts of the system were named."""
+    from gpurig.model.system_parts import part_of
+
+    if given["files"] or not (given["specs"] and all(map(part_of, given["specs"]))):
+        return None
+    from gpurig.jobs.machine import load_machine
+    from gpurig.jobs.system import SystemPlanner
+
+    return SystemPlanner(request_of(given), load_machine(given["machine_files"], given["root"]), **settings_of(given))
 
 
 def planner_of(given: dict[str, Any], request: "Request | None" = None, **options: Any) -> "Planner":

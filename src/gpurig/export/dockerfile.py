@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from gpurig.catalog.images import Image
 from gpurig.export.pins import comment
-from gpurig.export.sections import opening, sections
+from gpurig.export.sections import here_document, opening, sections
 from gpurig.model.actions import CreateVenv
 from gpurig.model.plan import Plan
 from gpurig.model.sources import Sources
+from gpurig.model.system_actions import Pause
 
 RUN_FLAGS = {
     "cuda": "--gpus all --ipc=host",
@@ -36,7 +37,7 @@ def as_dockerfile(plan: Plan, name: str, image: Image, host_needs: Sequence[str]
             "ENV UV_PYTHON_INSTALL_DIR=/opt/python",
             _run(bootstrap),
         ]
-    for section in sections(plan, sources):
+    for section in (section for section in sections(plan, sources) if not isinstance(section.step.action, Pause)):
         lines += [
             "",
             comment(section.step.summary),
@@ -47,9 +48,4 @@ def as_dockerfile(plan: Plan, name: str, image: Image, host_needs: Sequence[str]
 
 
 def _run(script: str) -> str:
-    """A quoted here-document, in which Docker expands nothing."""
-    end = "END"
-    while end in script:
-        end += "_"
-    strict = "" if "set -eu\n" in script else "set -eu\n"
-    return f"RUN <<'{end}'\n{strict}{script}\n{end}"
+    return here_document("RUN", script if "set -eu\n" in script else f"set -eu\n{script}", "END_OF_RUN")

@@ -5,10 +5,11 @@ from typing import Any
 
 import yaml
 
-from gpurig.export.sections import CHANGED, Section, opening, sections
+from gpurig.export.sections import CHANGED, Section, opening, sections, title
 from gpurig.model.errors import PausedError
 from gpurig.model.plan import Plan
 from gpurig.model.sources import Sources
+from gpurig.model.system_actions import LogInAgain, Reboot
 
 # Lists the display controllers, so that a host's log shows what the plan met.
 _PROBE = """for device in /sys/bus/pci/devices/*; do
@@ -35,7 +36,7 @@ def as_playbook(groups: Iterable[tuple[tuple[str, ...], Plan]], sources: Sources
     """A group without host names is for all hosts."""
     plays = [
         {
-            "name": Text(f"Install {plan.packages[0].name} {plan.packages[0].version}+{plan.packages[0].variant}"),
+            "name": Text(f"Install {title(plan)}"),
             "hosts": list(map(Text, hosts)) or "all",
             "gather_facts": False,
             "tasks": [
@@ -55,7 +56,9 @@ def _tasks(section: Section, plan: Plan) -> list[dict[str, Any]]:
     # Ansible does template a task's name, whatever its tag.
     name = step.summary.replace("{", "(").replace("}", ")")
     task = _task(name, opening(plan) + section.script) | ({"become": True} if step.root else {})
-    if step.purpose != "reboot" or step.action is None:
+    if isinstance(step.action, LogInAgain):
+        return [{"name": name, "ansible.builtin.meta": "reset_connection"}]
+    if not isinstance(step.action, Reboot):
         return [task]
     paused = f"result.rc == {PausedError.exit_code}"
     reboot = {"name": "Reboot", "ansible.builtin.reboot": {}, "become": True, "when": paused}
@@ -69,5 +72,5 @@ def _task(name: str, script: str) -> dict[str, Any]:
         "name": name,
         "ansible.builtin.command": command,
         "register": "result",
-        "changed_when": f"'{CHANGED}' in result.stdout",
+        "changed_when": f"result.stdout is search('^{CHANGED}', multiline=true)",
     }

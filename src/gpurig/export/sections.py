@@ -13,15 +13,19 @@ from gpurig.model.errors import InputError
 from gpurig.model.plan import Plan, Step
 from gpurig.model.sources import Sources, redact
 from gpurig.model.specifiers import split
+from gpurig.model.system_actions import SystemChange, VerifySystem
 from gpurig.payloads import source
+from gpurig.planning.shell import standalone
 
-CHANGED = "gpurig: changed"
+CHANGED = "changed"  # starts a line of output
 PRELUDE = f"""\
 set -eu
 changed() {{ printf '{CHANGED} %s\\n' "$1"; }}
 stop() {{ printf '%s\\n' "$2" >&2; exit "$1"; }}
 holds() {{ [ -f "$1" ] && [ "$(cat "$1"; echo .)" = "$2." ]; }}
 put() {{ holds "$1" "$2" || {{ mkdir -p "${{1%/*}}"; printf %s "$2" >"$1"; changed "$1"; }}; }}
+as_user() {{ sh -c "$(cat)" </dev/null; }}
+as_root() {{ if [ "$(id -u)" = 0 ]; then as_user; else sudo sh -c "$(cat)" </dev/null; fi; }}
 """
 
 
@@ -30,8 +34,13 @@ class Section(Struct, frozen=True):
     script: str  # it may use PRELUDE's functions and $env
 
 
+def title(plan: Plan) -> str:
+    builds = (f"{package.name} {package.version}+{package.variant}" for package in plan.packages)
+    return ", ".join(builds) or "the GPU's system packages"
+
+
 def opening(plan: Plan) -> str:
-    return f"{PRELUDE}env={quote(plan.environment)}\n"
+    return PRELUDE + (f"env={quote(plan.environment)}\n" if plan.environment else "")
 
 
 def sections(plan: Plan, sources: Sources) -> Iterator[Section]:
@@ -39,7 +48,7 @@ def sections(plan: Plan, sources: Sources) -> Iterator[Section]:
         raise InputError(
             "A build from source needs gpurig itself.", "Run `gpurig build`, and pass its wheels as --find-links."
         )
-    for step in plan.steps:
+    for step in (step for step in plan.steps if not isinstance(step.action, VerifySystem)):
         yield Section(step, redact(_script(step, plan, sources)))
 
 
@@ -55,11 +64,16 @@ def _script(step: Step, plan: Plan, sources: Sources) -> str:
             return _configure(action, plan)
         case Verify() as action:
             return _verify(action)
-        case None:
-            return f"printf '%s\\n' {join([f'By hand, if not done yet: {step.summary}', *step.advice])} >&2"
-    from gpurig.export.system import system_script
+        case SystemChange() as change:
+            return here_document("as_root" if step.root else "as_user", standalone(change, sources.mirrored))
+    return f"printf '%s\\n' {join([f'By hand, if not done yet: {step.summary}', *step.advice])} >&2"
 
-    return system_script(step, sources)
+
+def here_document(command: str, text: str, end: str = "END_OF_STEP") -> str:
+    """Quoted, so that nothing in it is expanded."""
+    while end in text:
+        end += "_"
+    return f"{command} <<'{end}'\n{text.rstrip()}\n{end}"
 
 
 def _venv(python: str) -> str:

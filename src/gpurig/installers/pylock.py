@@ -6,16 +6,20 @@ import sys
 import tempfile
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpurig.catalog.projects import projects
 from gpurig.installers.uv import failure, uv
 from gpurig.model.actions import Locked, Platform
+from gpurig.model.errors import NothingFitsError
 from gpurig.model.offer import VendorIndex
 from gpurig.model.sources import Sources, redact
+from gpurig.model.specifiers import admits, split
 from gpurig.model.versions import number
 
 _PLAIN = re.compile(r"[a-z0-9]([\w.-]*[a-z0-9])? \d+(\.\d+)*((a|b|rc|\.post|\.dev)\d+)*(\+[a-z0-9]+(\.[a-z0-9]+)*)?")
@@ -35,6 +39,32 @@ class Resolution(Struct, frozen=True, kw_only=True):
 
 
 def resolve(wanted: Resolution, platform: Platform, sources: Sources) -> tuple[Locked, ...]:
+    """With several indexes, uv drops a preferred version if the first to list it has no file for this Python.
+
+    A pin has no such fault, so what moved without need is pinned in a second try.
+    """
+    if not (sources.best_match and wanted.installed):
+        return _compile(wanted, platform, sources)
+    try:
+        locked = _compile(wanted, platform, sources)
+    except NothingFitsError:
+        locked = _compile(replace(wanted, installed={}), platform, sources)
+    bounds = [split(line)[:2] for line in (*wanted.requirements, *wanted.further, *wanted.constraints)]
+    moved = {
+        file.name: had
+        for file in locked
+        if (had := wanted.installed.get(file.name, file.version)) != file.version
+        and not file.direct
+        and all(admits(specifier, had) for name, specifier in bounds if name == file.name)
+    }
+    pins = [f"{file.name}=={moved.get(file.name, file.version)}" for file in locked if not file.direct]
+    with suppress(NothingFitsError):
+        if moved:
+            return _compile(replace(wanted, installed={}, constraints=(*wanted.constraints, *pins)), platform, sources)
+    return locked
+
+
+def _compile(wanted: Resolution, platform: Platform, sources: Sources) -> tuple[Locked, ...]:
     with tempfile.TemporaryDirectory(prefix="gpurig-") as name:
         folder = Path(name)
         (folder / "pyproject.toml").write_text(_project(wanted), encoding="utf-8")

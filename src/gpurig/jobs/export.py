@@ -17,6 +17,7 @@ from gpurig.model.findings import errors
 from gpurig.model.machine import Machine, Python
 from gpurig.model.plan import Plan
 from gpurig.model.request import Request
+from gpurig.model.sources import Sources
 from gpurig.model.versions import number
 
 _IMAGE_ENVIRONMENT = "/opt/venv"
@@ -37,13 +38,17 @@ def exported(form: str, plan: Plan, planner: Planner) -> str:
         return pins.as_pyproject(
             plan, sources, re.sub(r"[^a-z0-9]+", "-", Path.cwd().name.lower()).strip("-") or "project"
         )
+    return as_commands(form, on_its_machine(planner.guarded(plan)), sources)
+
+
+def as_commands(form: str, plan: Plan, sources: Sources) -> str:
     if form == "sh":
         from gpurig.export.script import as_script
 
-        return as_script(on_its_machine(planner.guarded(plan)), sources)
+        return as_script(plan, sources)
     from gpurig.export.playbook import as_playbook
 
-    return as_playbook([((), on_its_machine(planner.guarded(plan)))], sources)
+    return as_playbook([((), plan)], sources)
 
 
 def on_its_machine(plan: Plan) -> Plan:

@@ -21,7 +21,7 @@ def with_guard(plan: Plan, choice: Choice, sources: Sources) -> Plan:
 
 
 def _lines(candidate: Candidate, sources: Sources) -> Iterator[str]:
-    """Companions that are not installed are pinned too, so that adding one later gets the matching build."""
+    """Companions that are not installed are pinned too, so that another variant of one cannot be added later."""
     offer, asked = candidate.offer, {companion.package.name for companion in candidate.companions}
     later = [found[0] for name, found in offer.companions.items() if found and name not in asked]
     official = offer.route == "wheel" and offer.package.index != "local"
@@ -32,6 +32,7 @@ def _lines(candidate: Candidate, sources: Sources) -> Iterator[str]:
     yield from (f"{name}<0  # it would overwrite {installed_as}" for name in rivals if name != installed_as)
     if index := offer.vendor_index:
         # Pages of links, not a further index: uv would then prefer its stale copies of ordinary packages.
+        # Only those that are known to exist, since uv stops at one that does not.
         url = redact(sources.mirrored(index.url))
-        pages = [url] if index.flat else [f"{url.rstrip('/')}/{p.distribution or p.name}/" for p in packages]
+        pages = [url] if index.flat else [f"{url.rstrip('/')}/{p.distribution or p.name}/" for p in candidate.packages]
         yield from (f"--find-links {page}" for page in pages)

@@ -1,23 +1,29 @@
-"""Pin a plan's packages to files, taking the next build where an index is down or the frameworks conflict."""
+"""Pin a plan's packages to files, taking the next build where one cannot be had."""
+
+import re
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from gpurig.apply import runner
 from gpurig.apply.context import Context
 from gpurig.installers import wheels
-from gpurig.installers.uv import ConflictError
+from gpurig.installers.uv import ConflictError, MissingPackageError
 from gpurig.jobs.planner import Planner
 from gpurig.model.actions import InstallConda, InstallWheels
+from gpurig.model.choice import Candidate
 from gpurig.model.errors import NetworkError
+from gpurig.model.offer import Offer
 from gpurig.model.plan import Plan
+from gpurig.model.specifiers import split
 from gpurig.resolve.rank import is_installed
 
-_MOST_CONFLICTS = 4
+_MOST_FAILURES = 6
 
 
 def locked(plan: Plan, planner: Planner, context: Context) -> Plan:
     """Wheels that go on top of conda packages or a build stay open: they are resolved once those are there."""
-    conflicts = 0
+    failures = 0
     while True:
         try:
             return pinned(planner.completed(plan), context)
@@ -30,16 +36,28 @@ def locked(plan: Plan, planner: Planner, context: Context) -> Plan:
             if not costs_no_more(following, plan):
                 raise NetworkError(f"{error} No other index has a build that fits.", error.fix) from None
             context.say(f"{error} Taking the next build that fits.")
-        except ConflictError as error:
-            conflicts += 1
-            if len(planner.choice.chosen) < 2 or conflicts > _MOST_CONFLICTS:
+        except (ConflictError, MissingPackageError) as error:
+            failures += 1
+            culprit = _culprit(error, planner.choice.chosen)
+            if culprit is None or failures > _MOST_FAILURES:
                 raise
-            last = planner.choice.chosen[-1].offer
-            planner.rule_out(last.key, replace(error.finding, summary=f"{last.title} conflicts with the rest."))
+            planner.rule_out(culprit[0].key, replace(error.finding, summary=f"{culprit[0].title} {culprit[1]}."))
             following = planner.plan()
             if not costs_no_more(following, plan):
                 raise
         plan = following
+
+
+def _culprit(error: ConflictError | MissingPackageError, chosen: Sequence[Candidate]) -> tuple[Offer, str] | None:
+    """The build to give up, and why. None: the fault lies with a further package, and another build would not help."""
+    if isinstance(error, MissingPackageError):
+        absent = {error.name}
+    else:
+        absent = set(re.findall(r"(?:no versions? of|only) ([\w.-]+)", error.said))
+    for candidate in chosen:
+        if absent & {split(pin)[0] for pin in candidate.requirements}:
+            return candidate.offer, "is not on its index"
+    return (chosen[-1].offer, "conflicts with the rest") if len(chosen) > 1 and not absent else None
 
 
 def costs_no_more(following: Plan, plan: Plan) -> bool:

@@ -61,6 +61,10 @@ class Planner:
         aside = anew or (foreign and env is None and not installing)
         target = Target(path=str(self.environment.path)) if aside else self.environment.target()
         request = checked(request, target)
+        if request.build.locations or any("://" in spec for spec in request.specs):
+            from gpurig.jobs.build_inputs import with_sources
+
+            request = with_sources(request, sources_for(request, mirrors, offline, self.environment.path), say)
         self.question = Question(
             machine=machine,
             request=request,
@@ -79,6 +83,14 @@ class Planner:
             self.question = replace(
                 self.question, found=found_offers(self.question, self.sources, self.notes, say, refresh=refresh)
             )
+        if foreign and installing:
+            from gpurig.building.resources import this_machine
+
+            self.question = replace(self.question, build_host=this_machine())
+        if any(wish.extensions for wish in self.question.wishes.frameworks):
+            from gpurig.jobs.build_inputs import with_extensions
+
+            self.question = with_extensions(self.question, self.sources, must_know=installing)
         if uncatalogued(self.question.wishes):
             from gpurig.jobs.further import narrowed
 

@@ -16,7 +16,9 @@ from gpurig.model.wording import did_you_mean, listed
 
 def held(wishes: Wishes, environment: Environment | None) -> Wishes:
     """Add the pins that the environment's other packages put on its frameworks."""
-    asked = {split(text)[0] for text in wishes.further}
+    asked = {split(text)[0] for text in wishes.further} | {
+        name for wish in wishes.frameworks for name in wish.extensions
+    }
     others = {
         f"The installed {found.name}": found.requirements()
         for found in (environment.distributions() if environment else ())

@@ -15,6 +15,7 @@ from gpurig.model.errors import InputError
 from gpurig.model.request import Request
 from gpurig.model.sources import UPSTREAM
 from gpurig.model.specifiers import split
+from gpurig.model.system_parts import part_of
 
 _SHORT = {"-r": "--requirement", "-c": "--constraint", "-i": "--index-url", "-f": "--find-links", "-e": "--editable"}
 # They tune pip, and change nothing that gpurig decides.
@@ -32,7 +33,12 @@ _WHEEL = re.compile(r"([^/]+?)-\d[^/]*\.whl(?:[#?].*)?$")
 
 
 def with_specs(request: Request, specs: Sequence[str], files: Iterable[Path] = ()) -> Request:
-    request = replace(request, specs=request.specs + tuple(_spec(text, Path.cwd()) for text in specs))
+    """`driver`, `cuda`, `rocm` and their like name parts of the system; in a requirements file they are packages."""
+    request = replace(
+        request,
+        specs=request.specs + tuple(_spec(text, Path.cwd()) for text in specs if not part_of(text)),
+        system=request.system + tuple(filter(part_of, specs)),
+    )
     for file in files:
         request = _with_file(request, file, ())
     return request

@@ -30,6 +30,7 @@ class Record(Struct, frozen=True, kw_only=True):
     packages: tuple[Package, ...] = ()
     constraints: tuple[str, ...] = ()
     variables: dict[str, str] = {}
+    compiled: tuple[str, ...] = ()  # the packages that were built from source
     gpus: int = 0  # how many it was planned for
     preloads: tuple[str, ...] = ()  # the modules that need the environment's CUDA libraries loaded for them
 

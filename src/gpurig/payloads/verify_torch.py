@@ -1,5 +1,6 @@
 """Compute with PyTorch on a device, against double precision on the CPU."""
 
+import functools
 import importlib
 from typing import Any, Callable, Dict, Iterator, List
 
@@ -37,7 +38,7 @@ class _Trial:
         yield "training", SINGLE, lambda: self.compare(self.training, [(64, 16), (64, 4), (16, 32), (32, 4)])
         operators: Dict[str, Callable[[], float]] = {"torchvision": self.nms, "torchaudio": self.lfilter}
         for name in companions:
-            yield name, SINGLE, operators[name]
+            yield name, SINGLE, operators.get(name) or functools.partial(self.imports, name)
 
     def compare(self, compute: Callable[..., List[Any]], shapes: List[Any], precision: Any = None) -> float:
         self.torch.manual_seed(0)
@@ -69,6 +70,11 @@ class _Trial:
             loss.backward()
             optimizer.step()
         return [loss, *weights]
+
+    def imports(self, name: str) -> float:
+        """All that can be asked of an extension whose operators are unknown."""
+        importlib.import_module(name)
+        return 0.0
 
     def nms(self) -> float:
         boxes = self.torch.tensor([[0.0, 0, 10, 10], [1, 1, 11, 11], [20, 20, 30, 30]], device=self.device)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gpurig.catalog.projects import framework_of, projects
+from gpurig.catalog.projects import framework_of, parent_of, projects
 from gpurig.host.environment import Environment
 from gpurig.model.actions import Verify
 from gpurig.model.findings import Finding, by_severity
@@ -19,6 +19,14 @@ def frameworks_in(installed: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, map(framework_of, installed))))
 
 
+def _compiled_modules(environment: Environment) -> list[str]:
+    """The packages of the extensions that were built from source."""
+    record, site = environment.record(), environment.site_packages
+    built = [d for d in environment.distributions() if record and d.name in record.compiled]
+    files = [path for d in built if not (framework_of(d.name) or parent_of(d.name)) for path in d.files()]
+    return sorted({p.parent.name for p in files if p.name == "__init__.py" and p.parent.parent == site} - {"tests"})
+
+
 def verify(environment: Environment, wanted: Verify, machine: Machine, timeout: float = TIMEOUT) -> Verification:
     on_gpu = wanted.device != "cpu" and not wanted.unverified
     installed = {found.name for found in environment.distributions()}
@@ -26,6 +34,8 @@ def verify(environment: Environment, wanted: Verify, machine: Machine, timeout: 
     findings: list[Finding] = []
     for framework in wanted.frameworks:
         companions = [name for name in projects().framework[framework].companions if name in installed]
+        # Some extensions load the GPU's driver on import.
+        companions += _compiled_modules(environment) if framework == "torch" and not wanted.unverified else []
         own: list[DeviceResult] = []
         while True:
             run = run_payload(environment, f"verify_{framework}", [on_gpu, len(own), companions], timeout)

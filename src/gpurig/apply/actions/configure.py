@@ -14,7 +14,7 @@ __all__ = ["check", "do", "edited", "save", "undo"]
 
 
 def check(action: Configure, context: Context) -> bool:
-    return not _outdated(action, context.environment)
+    return not _outdated(action, context.environment) and not _missing_links(action, context.environment)
 
 
 def do(action: Configure, saved: Saved, context: Context) -> None:
@@ -26,6 +26,10 @@ def do(action: Configure, saved: Saved, context: Context) -> None:
                 staged = stage / path.relative_to(context.environment.path)
                 staged.parent.mkdir(parents=True, exist_ok=True)
                 staged.write_text(text, encoding="utf-8", errors="surrogateescape")
+        for path, target in _missing_links(action, context.environment).items():
+            staged = stage / path.relative_to(context.environment.path)
+            staged.parent.mkdir(parents=True, exist_ok=True)
+            staged.symlink_to(target)
         swap.seal(files)
     if (own := context.environment.path / "pip.conf") not in _files(action, context.environment):
         fix = f"Add `constraint = {context.environment.path / CONSTRAINTS}` to its [install] section."
@@ -47,6 +51,14 @@ def _files(action: Configure, environment: Environment) -> dict[Path, str | None
 
 def _outdated(action: Configure, environment: Environment) -> dict[Path, str | None]:
     return {path: text for path, text in _files(action, environment).items() if _text(path) != text}
+
+
+def _missing_links(action: Configure, environment: Environment) -> dict[Path, str]:
+    """CUPTI 11's name holds its minor version. TensorFlow's profiler then tries the bare name, in its own folder."""
+    site_packages = environment.site_packages
+    link, found = site_packages / "tensorflow/libcupti.so", site_packages.glob("nvidia/cuda_cupti/lib/libcupti.so.11.*")
+    library = next(found, None) if "tensorflow" in action.record.preloads and not link.exists() else None
+    return {link: f"../{library.relative_to(site_packages)}"} if library else {}
 
 
 def _text(path: Path) -> str | None:

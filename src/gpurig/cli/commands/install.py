@@ -33,6 +33,7 @@ def command(plan_file: Path | None, bundle: Path | None, yes: bool, timeout: flo
     Examples:
       gpurig install torch torchvision
       gpurig install 'tensorflow==2.10.*' --env tf210
+      gpurig install driver cuda==12.6
       gpurig install -r requirements.txt --yes
       gpurig install tensorflow --find-links ./wheels
       gpurig install --bundle torch.tar
@@ -45,6 +46,8 @@ def command(plan_file: Path | None, bundle: Path | None, yes: bool, timeout: flo
 
         return install_for_fleet(given, yes=yes, timeout=timeout)
     conversation = Conversation(yes=yes, as_json=given["as_json"], verbose=given["verbose"])
+    if not (plan_file or bundle) and (system := request_options.system_planner_of(given)):
+        return conversation.conclude(system.install(conversation, conversation.command), system.question.machine)
     planner = (
         _replayer(plan_file, bundle, given)
         if plan_file or bundle

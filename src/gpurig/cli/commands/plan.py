@@ -48,10 +48,11 @@ def command(every: bool, **given: Any) -> int:
         from gpurig.cli.exporting import export
 
         return export(given)
-    planner = request_options.planner_of(given)
+    system = request_options.system_planner_of(given)
+    planner = system or request_options.planner_of(given)
     plan = planner.plan()
     builds = None
-    if every:
+    if every and hasattr(planner, "choice"):
         from gpurig.planning.reasons import every_build
 
         builds = every_build(planner.choice)
