@@ -32,7 +32,7 @@ def base(tmp_path_factory):
     """GPURIG_TEST_ROOT names a folder to keep it in from one run to the next."""
     kept = os.environ.get("GPURIG_TEST_ROOT")
     path = Path(kept) if kept else tmp_path_factory.mktemp("base") / "root"
-    yield path if path.exists() else bootstrap(path, "dnf zypper rpm dkms kmod openssl adduser")
+    yield path if path.exists() else bootstrap(path, "dnf zypper rpm dkms kmod openssl adduser sudo")
     if not kept:
         shutil.rmtree(path)
 

@@ -3,13 +3,18 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from uv import find_uv_bin
+
+import gpurig
 from gpurig.system.shell import run_script
+from tests.system.signing import tool
 
 # Caches and backups that the tools keep for themselves.
 _VOLATILE = ("ld.so.cache", "group-", "gshadow-", "passwd-", "shadow-", "products.d")
@@ -61,6 +66,13 @@ class Root:
         self.write(f"/boot/vmlinuz-{release}", "")
         self.write(f"/usr/lib/modules/{release}/modules.order", "")
         self.sh(f"depmod {release}")
+
+    def add_gpurig(self) -> None:
+        """For Debian's own Python, with PYTHONPATH=/opt/python."""
+        target = self.at("/opt/python")
+        options = ("--python", sys.executable, "--python-version", "3.11", "--target", target, "--link-mode", "copy")
+        tool(find_uv_bin(), "pip", "install", *options, "click", "msgspec", "packaging")
+        shutil.copytree(Path(gpurig.__file__).parent, target / "gpurig", ignore=shutil.ignore_patterns("__pycache__"))
 
     def sh(self, script: str) -> str:
         result = run_script(f"set -e\nexport DEBIAN_FRONTEND=noninteractive\n{script}", self.path, privileged=True)

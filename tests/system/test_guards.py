@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 import gpurig
+from gpurig.host.folders import state_folder
 from gpurig.jobs.dialogue import Dialogue
 from gpurig.jobs.system import apply_plan
 from gpurig.jobs.system_fixes import fix_steps
@@ -14,7 +15,7 @@ from gpurig.model.errors import GpurigError
 from gpurig.model.machine import Gpu
 from gpurig.model.plan import Plan, Step
 from gpurig.model.sources import Sources
-from gpurig.model.system_actions import InstallPackages
+from gpurig.model.system_actions import InstallPackages, RemovePackages
 from tests.system.signing import Key
 from tests.system.stand_ins import Package
 from tests.system.vendors import KERNELS, OLDER_KERNEL
@@ -128,6 +129,18 @@ def test_a_package_file_must_have_its_hash(system, published, mirror, tmp_path):
     right = replace(action, sha256=hashlib.sha256(deb.read_bytes()).hexdigest())
     carry_out(root, [replace(step, action=right)], sources)
     assert "rocdxg-roct" in root.packages()
+
+
+def test_the_only_kernel_is_never_removed(system):
+    root = system("zorin")
+    root.state = state_folder()
+    install = InstallPackages(manager="apt", packages=("linux-oem-24.04c", "desktop-thing"))
+    carry_out(root, [Step(purpose="kernel", summary="", root=True, action=install)])
+    root.gpurig("undo", "--yes", "--force")
+    assert root.packages().keys() & {"desktop-thing", "linux-image-6.14.0-1-oem"} == {"linux-image-6.14.0-1-oem"}
+    remove = RemovePackages(manager="apt", names=("linux-*",))
+    with pytest.raises(GpurigError, match="would remove linux-image"):
+        carry_out(root, [Step(purpose="kernel", summary="", root=True, action=remove)])
 
 
 def test_after_a_kernel_update_the_module_is_rebuilt_or_the_last_good_kernel_is_held(system):

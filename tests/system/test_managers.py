@@ -2,6 +2,9 @@
 
 import pytest
 
+from tests.support.cli import versions
+from tests.support.index import PYTHON
+from tests.support.loopback import indexes, server  # noqa: F401 - fixtures
 from tests.system.vendors import KERNELS
 
 pytestmark = [pytest.mark.system, pytest.mark.network]
@@ -58,7 +61,7 @@ def test_ubuntus_signed_module_comes_before_dkms_and_replaces_the_old_branch(sys
     root.gpurig("install", "driver==580", *root.machine(RTX_3070, "nvidia", nvidia={"version": "470.256.02"}))
     names = {name for name in root.packages() if "nvidia" in name}
     prebuilt = {f"linux-modules-nvidia-580-open-{end}" for end in (KERNELS["zorin"], "generic")}
-    assert names == {"nvidia-driver-580-open", *prebuilt}
+    assert names == {"nvidia-driver-580-open", "nvidia-modprobe", *prebuilt}
     root.gpurig("undo", "--yes")
     assert root.snapshot() == before
 
@@ -109,3 +112,16 @@ def test_amdgpu_pro_is_named_and_removed_instead_of_overwritten(system):
     assert "amdgpu-dkms" in root.packages() and "amdgpu-pro" not in root.packages()
     root.gpurig("undo", "--yes")
     assert root.snapshot() == before
+
+
+def test_a_framework_and_its_driver_are_one_run_and_one_undo(system, indexes, tmp_path):  # noqa: F811
+    root = system("zorin")
+    indexes.torch("pypi", "2.16.0")
+    before, environment = root.snapshot(), tmp_path / "env"
+    result = root.gpurig(
+        "install", "torch", "--env", str(environment), "--python", PYTHON, *root.machine(RTX_3070, "nouveau")
+    )
+    assert result["driver"]["branch"] == "580" and "nvidia-driver-580-open" in root.packages()
+    assert versions(environment)["torch"] == "2.16.0"
+    root.gpurig("undo", "--yes")
+    assert root.snapshot() == before and not environment.exists()

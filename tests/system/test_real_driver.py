@@ -4,13 +4,9 @@ import base64
 import json
 import re
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
-from uv import find_uv_bin
 
-import gpurig
 from tests.system import vm
 from tests.system.roots import Root, bootstrap, overlay
 from tests.system.signing import tool
@@ -127,10 +123,7 @@ def _as_a_desktop_with_its_own_mirror(root: Root, added: set[str], key) -> None:
 
 
 def _with_gpurig(root: Root) -> None:
-    target = root.at("/opt/python")
-    options = ("--python", sys.executable, "--python-version", "3.11", "--target", target, "--link-mode", "copy")
-    tool(find_uv_bin(), "pip", "install", *options, "click", "msgspec", "packaging")
-    shutil.copytree(Path(gpurig.__file__).parent, target / "gpurig", ignore=shutil.ignore_patterns("__pycache__"))
+    root.add_gpurig()
     root.write("/root/guest.sh", GUEST)
     root.write("/etc/systemd/system/guest.service", SERVICE)
     root.sh("systemctl add-wants multi-user.target guest.service && systemctl mask serial-getty@ttyS0.service")

@@ -54,18 +54,26 @@ def publish_apt(top: Path, work: Path, key: Key) -> None:
     main = debs(
         *(headers(f"linux-headers-{kernel}", kernel) for kernel in (jammy, OLDER_KERNEL)),
         *map(Package, ("linux-headers-generic", f"linux-modules-extra-{jammy}", "libstdc++-12-dev", "mokutil")),
-        Package("shim-signed"),
+        *map(Package, ("shim-signed", "libatomic1", "libquadmath0")),
+        Package("linux-oem-24.04c", needs="linux-image-6.14.0-1-oem"),
+        Package("linux-image-6.14.0-1-oem"),
         Package("desktop-thing"),
         Package("uses-rocm", needs="rocm-core"),
         Package("amdgpu-pro", needs="amdgpu-pro-core"),
         Package("amdgpu-pro-core", files={"/usr/src/amdgpu-6.12.12/dkms.conf": "the same path as amdgpu-dkms has"}),
     )
     restricted = debs(
-        Package("nvidia-driver-580-open", _VERSIONS[0], needs="nvidia-dkms-580-open", conflicts="desktop-thing"),
+        Package(
+            "nvidia-driver-580-open",
+            _VERSIONS[0],
+            needs="nvidia-dkms-580-open nvidia-modprobe",
+            conflicts="desktop-thing",
+        ),
         dkms_package(work, "nvidia-dkms-580-open", "nvidia", _VERSIONS[0]),
         Package(f"linux-modules-nvidia-580-open-{jammy}", files=prebuilt),
         Package("linux-modules-nvidia-580-open-generic", provides="nvidia-dkms-580-open"),
         Package("nvidia-driver-470", "470.256.02", needs="libnvidia-compute-470"),
+        Package("nvidia-modprobe", "595.58.03"),
         Package("libnvidia-compute-470", "470.256.02", files={"/usr/lib/libnvidia-ml.so.470.256.02": ""}),
     )
     components = {"main": main, "restricted": restricted, "universe": [], "multiverse": []}

@@ -20,6 +20,7 @@ class Context(Struct, kw_only=True):
     sources: Sources
     say: Callable[[str], None]
     root: Path | None = None  # the system image that root steps change; None: this system
+    system_files: Path | None = None  # a bundle's system packages, which take the network's place
     step_id: str = ""  # unique to the run and the step
     seal: str = ""  # the hash of the journal's plan, which root keeps a copy of
     force: bool = False  # undo even what was edited since

@@ -41,7 +41,8 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     saved: Saved | None = None
     outcome: Outcome | None = None
     why: str = ""
-    mirrors: dict[str, str] | None = None  # without their passwords; `resume` goes on with them
+    mirrors: dict[str, str] | None = None  # without their passwords; `resume` goes on with them,
+    system_files: str | None = None  # and with this folder of a bundle
 
 
 class Journal:
@@ -52,6 +53,7 @@ class Journal:
         self.outcome: Outcome = "running"
         self.why = ""
         self.mirrors: dict[str, str] | None = None
+        self.system_files: str | None = None
 
     @property
     def id(self) -> str:
@@ -78,7 +80,9 @@ class Journal:
     @cached_property
     def seal(self) -> str:
         """A hash of all that decides what root runs."""
-        return sha256(self._first_line + msgspec.json.encode(self.mirrors)).hexdigest()
+        return sha256(
+            self._first_line + msgspec.json.encode(self.mirrors) + os.fsencode(self.system_files or "")
+        ).hexdigest()
 
     @classmethod
     def create(cls, plan: Plan, command: str, root: Path | None = None) -> "Journal":
@@ -122,7 +126,7 @@ class Journal:
             if entry.state == "undoing" and self.outcome == "finished":
                 self.outcome, self.why = "failed", "partly undone"  # so `resume` can also go forwards again
         if entry.mirrors is not None:
-            self.mirrors = entry.mirrors
+            self.mirrors, self.system_files = entry.mirrors, entry.system_files
         if entry.outcome:
             self.outcome, self.why = entry.outcome, entry.why
 

@@ -30,7 +30,8 @@ def changing(steps: Iterable[Step]) -> list[Step]:
 def forwards(journal: Journal, context: Context) -> None:
     """Do what is not done yet, up to the verification."""
     mirrors = {source: redact(url) for source, url in context.sources.mirrors.items()}
-    journal.note(Entry(outcome="running", mirrors=mirrors if journal.mirrors is None else None))
+    first = Entry(outcome="running", mirrors=mirrors, system_files=str(context.system_files or "") or None)
+    journal.note(first if journal.mirrors is None else Entry(outcome="running"))
     steps = journal.plan.steps
     for number, step in enumerate(steps):
         state = journal.states.get(number)

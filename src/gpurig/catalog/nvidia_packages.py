@@ -56,6 +56,7 @@ class Extra(ForSystems, frozen=True, kw_only=True):
 
 class _Family(Sourced, frozen=True, kw_only=True):
     owned: str
+    shared: str
 
 
 class NvidiaPackages(Struct):

@@ -136,7 +136,8 @@ def _again(journal: Journal, verb: str) -> Journal:
 
 def _context(journal: Journal, dialogue: Dialogue, sources: Sources) -> Context:
     environment = Environment(Path(journal.plan.environment))
-    return Context(environment=environment, sources=sources, say=dialogue.say, root=journal.root)
+    bundle = Path(journal.system_files) if journal.system_files else None
+    return Context(environment=environment, sources=sources, say=dialogue.say, root=journal.root, system_files=bundle)
 
 
 def _run(journal: Journal) -> Run:

@@ -88,6 +88,7 @@ def apply_plan(
     root: Path | None = None,
     foreign: bool = False,
     sources: Sources = Sources(),  # noqa: B008 - it is frozen
+    system_files: Path | None = None,
 ) -> Installation:
     """Show a plan of system steps, ask once, carry it out and verify it."""
     from gpurig.apply import runner
@@ -112,6 +113,7 @@ def apply_plan(
             evidence=tuple(line for step in by_hand for line in step.advice),
         )
     context = Context(environment=Environment(Path(plan.environment)), sources=sources, say=dialogue.say, root=root)
+    context.system_files = system_files
     with system_lock(root):
         journal = None
         if runner.pending(plan.steps, context):

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from gpurig.catalog.cuda import Toolkit, toolkits
 from gpurig.catalog.nvidia_packages import OwnToolkit, nvidia_packages
 from gpurig.catalog.rocm import runtime_limit, stock_rocblas
@@ -28,6 +30,8 @@ def cuda_options(machine: Machine, gpus: Sequence[Gpu], version: str) -> list[To
     repository, own = first_for(machine.os, nvidia_packages().repository), own_toolkit(machine)
     span = " ".join((repository.cuda if repository else "..", own.cuda if own else "", installed_cuda(machine) or ""))
     here = [row for row in toolkits() if within(row.version, span)]
+    # A distribution's package depends on the driver that the release was paired with.
+    here = [replace(row, minimum=row.paired) if own and own.cuda == row.version else row for row in here]
     serving = [row for row in here if all(within(gpu.arch, row.sm) for gpu in gpus if gpu.arch)]
     asked = [row for row in serving if within(row.version, short(version) or "..")]
     if asked:

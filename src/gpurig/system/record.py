@@ -17,7 +17,7 @@ class Record(Struct, frozen=True):
     seal: str
     lowered: Lowered
 
-    def do(self, download: str = "") -> str:
+    def do(self, download: str = "", *, bundled: bool = False) -> str:
         files = quote(*self.lowered.files)
         return self._script(
             f"DOWNLOAD={quote(download)}",
@@ -30,7 +30,10 @@ class Record(Struct, frozen=True):
             '  write_file "$STATE/saved" 600 yes',
             "fi",
             'rm -f "$STATE/hashes"',
-            f"(\n{self.lowered.do}\n)",
+            "(",
+            "use_bundle" if bundled and self.lowered.manager == "apt" else "",
+            self.lowered.do,
+            ")",
             f'file_hashes {files} | put_file "$STATE/hashes" 600',
         )
 

@@ -25,13 +25,14 @@ _PROXIES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY"
 # hardware or services for their own. The mounts and any daemons end with the namespaces.
 _ENTER = r"""
 set -eu
-root=$1
-shift
+root=$1 bundle=$2
+shift 2
 mkdir -p "$root/proc" "$root/dev" "$root/run"
 mount -t proc proc "$root/proc"
 mount -t tmpfs -o mode=755 tmpfs "$root/run"
 mount -t tmpfs -o mode=755 tmpfs "$root/dev"
 mkdir -m 1777 "$root/run/lock" "$root/dev/shm"
+[ -z "$bundle" ] || { mkdir "$root/run/bundle" && mount --bind "$bundle" "$root/run/bundle"; }
 for node in null zero full random urandom; do
   : >"$root/dev/$node"
   mount --bind "/dev/$node" "$root/dev/$node"
@@ -51,12 +52,22 @@ exec chroot "$root" "$@"
 
 
 def run_script(
-    script: str, root: Path | None, *, privileged: bool, changes: bool = False, say: Callable[[str], None] | None = None
+    script: str,
+    root: Path | None,
+    *,
+    privileged: bool,
+    changes: bool = False,
+    bundle: Path | None = None,
+    say: Callable[[str], None] | None = None,
 ) -> Result:
-    """All that it printed is in `stdout`. Lines that start with "note: " also go to `say` as they come."""
-    argv = ["sh", "-c", _READ_SCRIPT]
+    """All that it printed is in `stdout`. Lines that start with "note: " also go to `say` as they come.
+
+    `bundle` is a folder of this machine, which the script finds at $BUNDLE.
+    """
+    argv, shared = ["sh", "-c", _READ_SCRIPT], str(bundle.absolute()) if bundle else ""
+    script = f"BUNDLE={quote('/run/bundle' if root else shared)}\n{script}"
     if root:
-        argv = ["unshare", "--mount", "--pid", "--fork", "sh", "-c", _ENTER, "sh", str(root.absolute()), *argv]
+        argv = ["unshare", "--mount", "--pid", "--fork", "sh", "-c", _ENTER, "sh", str(root.absolute()), shared, *argv]
     if changes:
         # A step outlives a gpurig that is killed, and the next one has to wait for it.
         argv = ["flock", "-o", str((root or Path("/")).absolute() / "usr"), *argv]

@@ -53,6 +53,10 @@ def must_be(planned: str, root: Path | None) -> None:
         )
 
 
+def has_record(run: str, root: Path | None) -> bool:
+    return Files(root).exists(f"{RECORDS}/{run}") is not False
+
+
 def is_sealed(run: str, root: Path | None) -> bool:
     """Whether root has a hash of this run's plan."""
     return bool(Files(root).exists(f"{RECORDS}/{run}/seal"))

@@ -10,7 +10,7 @@ _SHARED = ("common", "files", "kernel", "packages")
 # Later files replace the functions of earlier ones.
 _DIALECTS: dict[Manager | None, tuple[str, ...]] = {
     None: (),
-    "apt": ("apt", "apt_sources"),
+    "apt": ("apt", "apt_sources", "apt_bundle"),
     "dnf": ("rpm", "dnf"),
     "yum": ("rpm", "dnf", "yum"),
     "zypper": ("rpm", "zypper"),

@@ -42,7 +42,7 @@ def _from_file(action: InstallPackages) -> list[str]:
     if not action.url:
         return []
     return [
-        "folder=$(mktemp -d) && trap 'rm -rf \"$folder\"' EXIT",
+        "folder=$(mktemp -d) && trap 'rm -rf \"$folder\" ${GPURIG_WORK:-}' EXIT",
         f'fetch_url {quote(action.url)} >"$folder/package.deb"',
         f'[ "$(sha256sum <"$folder/package.deb" | cut -c -64)" = {quote(action.sha256)} ] ||',
         "  stop_with 7 download-failed 'The package does not have the expected hash.' 'Check the mirror.'",
@@ -55,7 +55,8 @@ def remove_packages(action: RemovePackages) -> Lowered:
     do = [
         "prepare_manager",
         *(f"available_spec {quote(name)} >/dev/null || package_not_found {quote(name)}" for name in action.successors),
-        f"transact remove {quote(' '.join(action.names))} $({named})",
+        f"named=$({named})",
+        'transact remove "$named" $named',
     ]
     return _transaction(action.manager, f'[ -z "$({named})" ]', do, _typed(action.manager, "remove", action.names))
 

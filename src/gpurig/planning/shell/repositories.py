@@ -11,21 +11,31 @@ _COMPONENTS_LIST = "/etc/apt/sources.list.d/gpurig-components.list"
 _VERSION_LOCKS = "/etc/dnf/plugins/versionlock.list"
 
 
+def one_word(url: str) -> str:
+    """A mirror's address is the user's text, and must stay one word of one line."""
+    return percent_encoded(url, safe="%/:@[]~+=,!&'()*;")
+
+
+def apt_key_path(action: AddRepository) -> str:
+    return f"/etc/apt/keyrings/gpurig-{action.name}.gpg"
+
+
+def apt_preferences(action: AddRepository) -> dict[str, str]:
+    text = f"Package: *\nPin: {action.pin}\nPin-Priority: {600 if action.preferred else 100}"
+    return {f"/etc/apt/preferences.d/gpurig-{action.name}": text} if action.pin else {}
+
+
 def add_repository(action: AddRepository) -> Lowered:
-    # A mirror's address is the user's text, and must stay one word of one line.
-    url = percent_encoded(action.url, safe="%/:@[]~+=,!&'()*;")
+    url = one_word(action.url)
     return _apt_repository(action, url) if action.manager == "apt" else _rpm_repository(action, url)
 
 
 def _apt_repository(action: AddRepository, url: str) -> Lowered:
     name, parts = f"gpurig-{action.name}", urlsplit(url)
     public = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-    key, sources = f"/etc/apt/keyrings/{name}.gpg", f"/etc/apt/sources.list.d/{name}.list"
+    key, sources = apt_key_path(action), f"/etc/apt/sources.list.d/{name}.list"
     where = f"] {public}/ /" if action.suite == "/" else f" arch=amd64] {public} {action.suite} main"
-    texts = {sources: f"deb [signed-by={key}{where}"}
-    if action.pin:
-        priority = 600 if action.preferred else 100
-        texts[f"/etc/apt/preferences.d/{name}"] = f"Package: *\nPin: {action.pin}\nPin-Priority: {priority}"
+    texts = {sources: f"deb [signed-by={key}{where}"} | apt_preferences(action)
     secret, login = f"/etc/apt/auth.conf.d/{name}.conf", []
     if parts.username:
         entry = f"machine {public} login {unquote(parts.username)} password {unquote(parts.password or '')}"
@@ -79,7 +89,10 @@ def _rpm_repository(action: AddRepository, url: str) -> Lowered:
 
 
 def _fetch_key(action: AddRepository) -> list[str]:
-    return ["fetched=$(mktemp) && trap 'rm -f \"$fetched\"' EXIT", f'fetch_url {quote(action.key)} >"$fetched"']
+    return [
+        "fetched=$(mktemp) && trap 'rm -rf \"$fetched\" ${GPURIG_WORK:-}' EXIT",
+        f'fetch_url {quote(action.key)} >"$fetched"',
+    ]
 
 
 def enable_components(action: EnableComponents) -> Lowered:

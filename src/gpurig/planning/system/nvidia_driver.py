@@ -114,11 +114,11 @@ def _hold_by_pin(site: Site, driver: Driver, row: DriverPackages) -> None:
         site.install("driver", "Install dnf's versionlock", [row.lock])
         site.add("driver", summary, LockVersions(pattern=f"*nvidia*-{driver.branch}.*"))
     elif site.distribution.manager == "apt":
-        text = (
-            f"Explanation: Written by gpurig. Delete this file to leave branch {driver.branch} of the driver.\n"
-            f"Package: {nvidia_packages().family.owned}\n"
-            f"Pin: version /{later_branches(driver.branch)}/\nPin-Priority: -1"
-        )
+        family = nvidia_packages().family
+        text = f"Explanation: Written by gpurig. Delete this file to leave branch {driver.branch} of the driver.\n"
+        if driver.origin == "distribution":
+            text += f"Package: {family.shared}\nPin: release o={row.family.title()}\nPin-Priority: 500\n\n"
+        text += f"Package: {family.owned}\nPin: version /{later_branches(driver.branch)}/\nPin-Priority: -1"
         site.add("driver", summary, WriteFiles(files={"/etc/apt/preferences.d/gpurig-nvidia-branch": text}))
 
 

@@ -16,6 +16,7 @@ binary_key() {
 
 # Reads one list's sources. A list that fails is taken away, so that it breaks nobody's `apt update`.
 try_sources() {
+  [ -z "${FROM_BUNDLE:-}" ] || return 0 # from a bundle, with no network
   wait_for_lock apt-get -q update -o Dir::Etc::sourcelist="$1" -o Dir::Etc::sourceparts=- \
     -o APT::Get::List-Cleanup=0 -o APT::Update::Error-Mode=any && return 0
   rm -f "$1"

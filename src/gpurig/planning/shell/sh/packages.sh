@@ -74,7 +74,8 @@ transact() {
   fi
   refused=
   for name in $(printf '%s\n' "$changes" | sed -n 's/^remove //p'); do
-    if is_kernel "$name" && ! matches_any "$name" ${OUR_KERNELS:-} || ! matches_any "${name%%:*}" $may_remove; then
+    if matches_any "$name" ${OUR_PACKAGES:-}; then continue; fi
+    if is_kernel "$name" || ! { matches_any "$name" $may_remove || matches_any "${name%%:*}" $may_remove; }; then
       refused="$refused $name"
     fi
   done
@@ -123,37 +124,44 @@ added_packages() {
 # Whether a kernel that the step brought in is running, or has become the only one.
 depends_on_our_kernel() (
   running=$(uname -r) ours=0 all=0
-  for line in $(added_packages | tr ' ' -); do
-    matches_any "$line" "linux-image-*$running-*" "kernel*-${running%[.-]*}*" && is_kernel "${line%-[0-9]*-*}" && return 0
+  for line in $(added_packages | tr ' ' =); do
+    is_kernel "${line%%=*}" || continue
+    # dpkg has the release in the name, and rpm in the version.
+    if matches_any "$line" "*-$running=*" "*=${running%.*}" "*=${running%-*}.*"; then return 0; fi
+    ours=$((ours + 1))
   done
-  for name in $(added_packages | cut -d' ' -f1); do ! is_kernel "$name" || ours=$((ours + 1)); done
   for name in $(list_present | grep -E '^(linux|kernel)' | cut -d' ' -f1); do ! is_kernel "$name" || all=$((all + 1)); done
   [ $ours -gt 0 ] && [ $ours = $all ]
 )
 
-added_specs() {
-  added_packages | while read -r name version; do removal_spec "$name" "$version"; done
+# NAME VERSION of what undoing takes away. A kernel that the system depends on stays, with its own modules.
+removable_packages() {
+  if depends_on_our_kernel; then
+    added_packages | awk '$1 !~ /^(linux|kernel)/ || $1 ~ /nvidia|headers|devel/'
+  else
+    added_packages
+  fi
+}
+
+removal_specs() {
+  removable_packages | while read -r name version; do removal_spec "$name" "$version"; done
 }
 
 # What someone else installed on top of ours, and would go with it.
 later_dependents() (
-  specs=$(added_specs)
+  specs=$(removal_specs)
   [ -n "$specs" ] || return 0
-  added=$(added_packages | cut -d' ' -f1)
+  ours=$(removable_packages | cut -d' ' -f1)
   for name in $(simulate_change remove $specs 2>/dev/null | sed -n 's/^remove //p'); do
-    matches_any "$name" $added || printf 'the package %s\n' "$name"
+    matches_any "$name" $ours || printf 'the package %s\n' "$name"
   done
 )
 
 undo_packages() {
   recover_manager
-  if depends_on_our_kernel; then
-    stop_with 4 kernel-unsupported 'Undoing this would remove the running kernel, or the only one.' \
-      "Boot another kernel, then run \`gpurig undo\` again."
-  fi
-  OUR_KERNELS=$(added_packages | cut -d' ' -f1)
-  if [ -n "${FORCE:-}" ]; then doomed='*'; else doomed=$(printf '%s\n' "$OUR_KERNELS" | sed 's/:.*//'); fi
-  transact remove "$doomed" $(added_specs)
+  if depends_on_our_kernel; then tell_user 'The kernel that came with this step stays: it is running, or the only one.'; fi
+  OUR_PACKAGES=$(removable_packages | cut -d' ' -f1)
+  transact remove "${FORCE:+*}" $(removal_specs)
   forget_configuration
   restore_removed
 }

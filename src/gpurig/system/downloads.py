@@ -1,0 +1,32 @@
+"""The few files that a step fetches itself: a repository's key, or a package that is in no repository."""
+
+from hashlib import sha256
+from pathlib import Path
+
+from gpurig.model.errors import NetworkError
+from gpurig.model.sources import Sources
+
+_MOST_BYTES = 8 * 2**20
+
+
+def bundled_name(url: str) -> str:
+    """Within a bundle's folder of system files. `url` is the vendor's own."""
+    return f"downloads/{sha256(url.encode()).hexdigest()[:16]}"
+
+
+def fetch(url: str, sources: Sources, bundle: Path | None = None) -> bytes:
+    """As the user, with their proxy and certificates; a small system has neither curl nor wget."""
+    from gpurig.net import http
+
+    def attempt() -> bytes:
+        with http.get(sources.mirrored(url), sources) as response:
+            return response.body(_MOST_BYTES)
+
+    path = bundle / bundled_name(url) if bundle else http.local_path(sources.mirrored(url))
+    try:
+        content = path.read_bytes() if path else http.retrying(attempt)
+    except OSError as error:
+        raise NetworkError(f"Cannot read {path}: {error.strerror}.", "Check the mirror or the bundle.") from None
+    if not content:
+        raise NetworkError(f"{url.rpartition('/')[2]} is empty at its source.", "Check the mirror.")
+    return content
