@@ -98,6 +98,7 @@ def publish_apt(top: Path, work: Path, key: Key) -> None:
     for folder, packages in {
         "rocm/apt/6.4.2": _rocm("6.4.2"),
         "rocm/apt/6.2.4": _rocm("6.2.4", "6.2.4"),
+        "amdgpu/6.2.4/ubuntu": [dkms_package(work, "amdgpu-dkms", "amdgpu", "6.8.5")],
         "amdgpu/6.4.2/ubuntu": [dkms_package(work, "amdgpu-dkms", "amdgpu", "6.12.12")],
     }.items():
         key.apt_repository(top / "amd" / folder, "jammy", {"main": debs(*packages)}, Origin="repo.radeon.com")

@@ -1,6 +1,6 @@
 """What a step does outside the environment, as data. gpurig.planning.system.lower turns each into POSIX sh.
 
-A package is a name, or NAME=GLOB where its version matters. Addresses are the vendors' own: a mirror, which may
+A package is a name, NAME=GLOB or NAME=newest. Addresses are the vendors' own: a mirror, which may
 hold a password, is applied only when the step runs.
 """
 

@@ -17,6 +17,7 @@ from gpurig.resolve import toolkits
 from gpurig.resolve.system import amd_driver, dkms_driver, driver_faults, kernel_findings, nvidia_driver, releases_here
 
 _EXTRAS = ("cudnn", "nccl", "container-toolkit")
+_NO_CARD = "This machine has no GPU of that vendor: the toolkit will compile here, and run nothing."
 
 
 def asked_parts(request: Request) -> dict[str, str]:
@@ -42,7 +43,10 @@ def vendor_asked(request: Request, device: str | None) -> str | None:
     vendors = {PARTS[name] for name in asked_parts(request)} - {None}
     if device:
         vendors.add(VENDOR_OF.get(device, device))
-    if request.system and (len(vendors) > 1 or "cpu" in vendors):
+    if request.system and "cpu" in vendors:
+        summary = f"A build for the CPU has no use for {listed(request.system)}."
+        raise InputError(summary, "Install that by itself, or ask for a GPU build with --device.")
+    if request.system and len(vendors) > 1:
         raise InputError("One command serves one vendor's GPUs.", "Run one for each, or narrow it with --device.")
     return next(iter(vendors), None)
 
@@ -63,6 +67,7 @@ def wanted(machine: Machine, request: Request, choice: Choice) -> Wanted:
         future_users=request.future_users,
         verify=bool(parts),
     )
+    notes = [Finding("wrong-vendor-build", "warning", _NO_CARD)] if absent and parts else []
     # A framework's build was judged against one driver, so beside it the driver is settled.
     free = machine.owns_kernel and bool(found.gpus) and not choice.chosen
     if parts.get("driver") and choice.chosen:
@@ -74,7 +79,7 @@ def wanted(machine: Machine, request: Request, choice: Choice) -> Wanted:
             raise NothingFitsError(problem.summary, problem.fix, cause=problem.cause)
     amd_anew = found.vendor == "amd" and bool(parts or found.driver or found.inbox or found.toolkit)
     access = machine.owns_kernel and bool(found.gpus) and (machine.gpu_access is False or amd_anew)
-    return replace(found, access=access and not request.no_system, findings=(*found.findings, *findings))
+    return replace(found, access=access and not request.no_system, findings=(*notes, *found.findings, *findings))
 
 
 def _nvidia(machine: Machine, parts: dict[str, str], found: Wanted, choice: Choice, free: bool) -> Wanted:

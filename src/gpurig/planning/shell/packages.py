@@ -80,5 +80,6 @@ def _transaction(manager: Manager, check: str, do: list[str], command: str, down
 
 
 def _typed(manager: Manager, verb: str, packages: tuple[str, ...]) -> str:
+    packages = tuple(package.removesuffix("=newest") for package in packages)
     words = (package.replace("=", "-") if manager in ("dnf", "yum") else package for package in packages)
     return f"sudo {_PROGRAM[manager]} {verb} {quote(*words)}"

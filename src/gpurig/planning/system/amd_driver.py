@@ -47,10 +47,13 @@ def _dkms(site: Site, driver: Driver) -> None:
     kernels.prepare_signing(site, "amdgpu", "dkms")
     remove_conflicts(site, line.driver)
     extra = kernels.named(site, row.extra_modules, kernels.served(site))
+    # Every release has the same name, so one that is there already would pass for the one wanted.
+    built = any("amdgpu" in kernel.modules for kernel in site.machine.kernels or ())
+    version = "=newest" if built or line.driver in (site.machine.gpu_packages or ()) else ""
     site.install(
         "driver",
         summary,
-        [*kernels.headers(site), line.driver],
+        [*kernels.headers(site), line.driver + version],
         optional=(*extra, *kernels.series(site, row.future_headers)),
         also_from=also_from,
         at_boot=True,

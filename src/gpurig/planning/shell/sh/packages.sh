@@ -3,11 +3,18 @@
 # A dialect supplies list_installed, list_present, list_versions, exact_spec, prepare_manager, simulate_change,
 # apply_change and the rest of what is called here.
 
+version_glob() {
+  case $1 in
+    *=newest) list_versions "${1%%=*}" | sort -V | tail -n 1 ;;
+    *=*) printf '%s\n' "${1#*=}" ;;
+    *) echo '*' ;;
+  esac
+}
+
 # Those that are not installed, or not in a matching version.
 missing_packages() (
   for package; do
-    case $package in *=*) glob=${package#*=} ;; *) glob='*' ;; esac
-    found=false
+    glob=$(version_glob "$package") found=false
     for version in $(list_installed "${package%%=*}"); do
       if matches_any "$version" "$glob"; then found=true; fi
     done
@@ -21,7 +28,7 @@ has_packages() {
 
 # The package as the manager's command line takes it. Fails where no repository has it.
 available_spec() (
-  case $1 in *=*) glob=${1#*=} ;; *) glob='*' ;; esac
+  glob=$(version_glob "$1")
   for version in $(list_versions "${1%%=*}" | sort -rV); do
     if matches_any "$version" "$glob"; then
       case $1 in *=*) exact_spec "${1%%=*}" "$version" ;; *) printf '%s\n' "$1" ;; esac
