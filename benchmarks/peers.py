@@ -92,7 +92,8 @@ def scaling(runs: int) -> None:
     for gpus in (8, 80):
         Path(f"{gpus}.json").write_text(node(0, gpus))
     for megabytes in (2, 20):
-        Path(f"{megabytes}.log").write_text("[12/900] Building CXX object src/kernel.cc.o\n" * 23_300 * megabytes)
+        with Path(f"{megabytes}.log").open("w") as log:  # line by line: a child's peak memory starts at its parent's
+            log.writelines("[12/900] Building CXX object src/kernel.cc.o\n" for _ in range(23_300 * megabytes))
     for work, large, usual, small, target in (
         (
             "`plan`, 1,000 nodes of 20 kinds",

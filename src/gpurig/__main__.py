@@ -1,5 +1,15 @@
-"""python -m gpurig"""
+"""The gpurig command, and python -m gpurig."""
 
-from gpurig.cli.main import main
+import gc
 
-main()
+
+def main() -> None:
+    # Start-up makes many objects and no garbage, so collecting at the usual rate only costs time.
+    gc.set_threshold(100_000)
+    from gpurig.cli.main import main
+
+    main()
+
+
+if __name__ == "__main__":
+    main()

@@ -8,6 +8,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -20,6 +21,7 @@ from gpurig.apply.journal import Saved
 class Manifest(Struct, frozen=True):
     added: dict[str, tuple[int, int]]  # size and modification time, by path under the environment
     removed: list[str]
+    whole: bool = False  # all that is staged goes in, so whole folders can move at once
     schema: int = 1
 
 
@@ -44,10 +46,13 @@ class Swap:
         added = {name: stamp for name, stamp in files_under(self.new) if only is None or name in only}
         inside = (os.path.relpath(path, self.environment) for path in going)
         candidates = dict.fromkeys([*(name for name in inside if not name.startswith("..")), *added])
-        removed = [name for name in candidates if _is_file(f"{self.environment}/{name}")]
+        is_folder = cache(lambda name: os.path.isdir(f"{self.environment}/{name}"))
+        removed = [
+            name for name in candidates if is_folder(name.rpartition("/")[0]) and _is_file(f"{self.environment}/{name}")
+        ]
         draft = self._manifest.with_suffix(".draft")
         with draft.open("wb") as file:
-            file.write(msgspec.json.encode(Manifest(added, removed)))
+            file.write(msgspec.json.encode(Manifest(added, removed, only is None)))
             os.fsync(file.fileno())
         draft.rename(self._manifest)
 
@@ -57,7 +62,10 @@ class Swap:
             [name for name in manifest.removed if not os.path.lexists(f"{self.old}/{name}")], self.environment, self.old
         )
         prune(self.environment, manifest.removed)
-        _move(manifest.added, self.new, self.environment)
+        if manifest.whole and self.new.exists():
+            _merge(self.new, self.environment)
+        else:
+            _move(manifest.added, self.new, self.environment)
         shutil.rmtree(self.new, ignore_errors=True)
 
     def edited(self) -> list[str]:
@@ -137,6 +145,15 @@ def prune(root: Path, names: Iterable[str]) -> None:
 
 def _is_file(path: str) -> bool:
     return os.path.islink(path) or os.path.isfile(path)
+
+
+def _merge(source: Path, destination: Path) -> None:
+    for entry in list(os.scandir(source)):
+        target, is_folder = destination / entry.name, entry.is_dir(follow_symlinks=False)
+        if is_folder and target.is_dir():
+            _merge(Path(entry.path), target)
+        elif not is_folder or next(files_under(Path(entry.path)), None):  # `undo` would leave an empty folder behind
+            os.rename(entry.path, target)
 
 
 def _move(names: Iterable[str], source: Path, destination: Path, *, mark_missing: bool = False) -> None:

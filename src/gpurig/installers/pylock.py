@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -163,14 +164,12 @@ def lock_file(files: Iterable[Locked]) -> str:
 
 
 def _source(file: Locked) -> str:
-    from urllib.request import url2pathname
-
     if file.url.startswith("git+"):
         address, _, part = file.url.removeprefix("git+").partition("#subdirectory=")
         url, _, commit = address.rpartition("@")
         subdirectory = f", subdirectory = {_string(part)}" if part else ""
         return f'vcs = {{ type = "git", url = {_string(url)}, commit-id = {_string(commit)}{subdirectory} }}'
-    path = url2pathname(file.url.removeprefix("file://")) if file.url.startswith("file://") else None
+    path = unquote(file.url.removeprefix("file://")) if file.url.startswith("file://") else None
     if path and Path(path).is_dir():
         return f"directory = {{ path = {_string(path)}, editable = {str(file.editable).lower()} }}"
     place = f"path = {_string(path)}" if path else f"url = {_string(file.url)}"

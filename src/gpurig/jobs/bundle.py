@@ -1,31 +1,26 @@
 """A bundle: a tar file with a locked plan, every file of it, and a gpurig that needs nothing installed."""
 
 import io
-import os
-import shutil
 import tarfile
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
 from msgspec.structs import replace
 
-from gpurig.installers.downloads import cached_path, fetch
+from gpurig.installers.downloads import fetch
 from gpurig.installers.hashing import hashed_wheel
 from gpurig.installers.pythons import conda_python
 from gpurig.jobs.bundled_tool import lay_out_tool
 from gpurig.jobs.planner import Planner
-from gpurig.jobs.saved_plan import SavedPlan, decoded, encoded, saved
+from gpurig.jobs.saved_plan import SavedPlan, encoded, saved
+from gpurig.jobs.system_bundle import gather
 from gpurig.model.actions import Configure, CreateVenv, InstallConda, InstallWheels, Locked
-from gpurig.model.errors import InputError, NetworkError, StepError
+from gpurig.model.errors import InputError, StepError
 from gpurig.model.plan import Plan
 from gpurig.net.download import file_sha256
 from gpurig.planning.environment import platform_of
 
-MANIFEST, TOOL = "plan.json", "gpurig-tool"
-_MANIFEST_LIMIT = 16 * 2**20
+MANIFEST, SYSTEM, TOOL = "plan.json", "system", "gpurig-tool"
 
 
 def files_of(plan: Plan) -> list[Locked]:
@@ -58,7 +53,16 @@ def make_bundle(plan: Plan, planner: Planner, out: Path) -> SavedPlan:
     paths = fetch(files, replace(sources, find_links=(*sources.find_links, *planner.question.request.find_links)))
     draft = out.with_name(f".{out.name}.part")
     try:
-        with tempfile.TemporaryDirectory(prefix="gpurig-") as scratch, tarfile.open(draft, "w") as bundle:
+        with (
+            tempfile.TemporaryDirectory(prefix=".gpurig-", dir=out.parent.absolute()) as scratch,
+            tarfile.open(draft, "w") as bundle,
+        ):
+            system = Path(scratch, SYSTEM)
+            gather(plan, system, sources, planner.root, planner.say)
+            gathered = sorted(path for path in system.rglob("*") if path.is_file())
+            stored = replace(
+                stored, system_files={str(path.relative_to(scratch)): file_sha256(path) for path in gathered}
+            )
             planner.say("Adding gpurig itself")
             lay_out_tool(Path(scratch, TOOL), platform, sources)
             manifest = encoded(stored).encode()
@@ -66,7 +70,9 @@ def make_bundle(plan: Plan, planner: Planner, out: Path) -> SavedPlan:
             header.size = len(manifest)
             bundle.addfile(header, io.BytesIO(manifest))
             for file, path in dict(zip(files, paths, strict=True)).items():
-                bundle.add(path.resolve(), _member(file), filter=_anonymous)
+                bundle.add(path.resolve(), member_of(file), filter=_anonymous)
+            for name in stored.system_files:
+                bundle.add(Path(scratch, name), name, filter=_anonymous)
             bundle.add(Path(scratch, TOOL), TOOL, filter=_anonymous)
         draft.replace(out)
     except OSError as error:
@@ -76,69 +82,10 @@ def make_bundle(plan: Plan, planner: Planner, out: Path) -> SavedPlan:
     return stored
 
 
-def _member(file: Locked) -> str:
+def member_of(file: Locked) -> str:
     return f"files/{file.sha256}/{file.filename}"
 
 
 def _anonymous(header: tarfile.TarInfo) -> tarfile.TarInfo:
     header.uid, header.gid, header.uname, header.gname = 0, 0, "", ""
     return header
-
-
-def read_manifest(path: Path) -> SavedPlan:
-    with _opened(path) as bundle:
-        first = bundle.next()
-        content = (
-            bundle.extractfile(first) if first and first.name == MANIFEST and first.size < _MANIFEST_LIMIT else None
-        )
-        if content is None:
-            raise InputError(f"{path} is not a gpurig bundle.", "Make one with `gpurig bundle SPEC --out FILE`.")
-        return decoded(content.read().decode(errors="replace"), str(path))
-
-
-def take_files(path: Path, stored: SavedPlan) -> None:
-    """Check every file's hash, and put it into the download cache. Only the plan's own files are read."""
-    wanted = {_member(file): file for file in files_of(stored)}
-    with _opened(path) as bundle:
-        for header in bundle:
-            if (file := wanted.pop(header.name, None)) and header.isfile() and (content := bundle.extractfile(header)):
-                _take(content, file, path)
-    if wanted:
-        raise _damaged(path, f"{next(iter(wanted.values())).filename} is missing")
-
-
-def _take(content: IO[bytes], file: Locked, bundle: Path) -> None:
-    destination = cached_path(file)
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    draft = destination.with_name(f".{os.getpid()}")
-    try:
-        with draft.open("wb") as copy:
-            shutil.copyfileobj(content, copy, 2**20)
-        if file_sha256(draft) != file.sha256:
-            raise _damaged(bundle, f"{file.filename} does not have its hash")
-        if not destination.exists():
-            draft.replace(destination)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[tarfile.TarFile]:
-    try:
-        bundle = tarfile.open(path)  # noqa: SIM115
-    except (OSError, tarfile.TarError) as error:
-        reason = getattr(error, "strerror", None) or "it is no tar file"
-        raise InputError(f"Cannot read the bundle {path}: {reason}.", "Check the path, or copy it again.") from None
-    try:
-        with bundle:
-            yield bundle
-    except (tarfile.TarError, EOFError) as error:
-        raise _damaged(path, str(error)) from None
-    except OSError as error:
-        raise StepError(
-            f"Cannot unpack {path}: {error.strerror}.", "Free some space, or set GPURIG_CACHE_DIR."
-        ) from None
-
-
-def _damaged(path: Path, why: str) -> NetworkError:
-    return NetworkError(f"The bundle {path} is damaged: {why}. Nothing was changed.", "Copy it again.")

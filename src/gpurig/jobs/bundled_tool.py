@@ -7,7 +7,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-import gpurig
 from gpurig.installers import conda
 from gpurig.installers.pylock import Resolution, lock_file, resolve
 from gpurig.installers.pythons import conda_python
@@ -45,7 +44,7 @@ def lay_out_tool(folder: Path, target: Platform, sources: Sources) -> None:
     listing.unlink()
     if not result.ok:
         raise failure(result, "gather gpurig's own dependencies")
-    shutil.copytree(gpurig.__path__[0], site_packages / "gpurig", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(Path(__file__).parents[1], site_packages / "gpurig", ignore=shutil.ignore_patterns("__pycache__"))
     info = site_packages / f"gpurig-{own.version}.dist-info"
     info.mkdir()
     (info / "METADATA").write_text(own.read_text("METADATA") or "", encoding="utf-8")

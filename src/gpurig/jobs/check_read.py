@@ -28,9 +28,14 @@ def silently(_: str) -> None:
     """For callers that show no progress."""
 
 
-def read_link(link: Link, sources: Sources, say: Say = silently, *, thorough: bool = False) -> Package:
-    """A wheel, a conda package or a library. `thorough` lifts the limit on the search for remote GPU code."""
-    kept = _cache_file(link)
+def read_link(
+    link: Link, sources: Sources, say: Say = silently, *, thorough: bool = False, hashed: bool = False
+) -> Package:
+    """A wheel, a conda package or a library. `thorough` lifts the limit on the search for remote GPU code.
+
+    `hashed` says that a local file is known to have the link's hash.
+    """
+    kept = _cache_file(link) if hashed or not local_path(link.url) else None
     if kept and not thorough:
         with suppress(OSError, msgspec.DecodeError):
             return msgspec.json.decode(kept.read_bytes(), type=Package)
@@ -52,7 +57,7 @@ def read_link(link: Link, sources: Sources, say: Say = silently, *, thorough: bo
 
 def _cache_file(link: Link) -> Path | None:
     """A partial read cannot check the hash that a host states, so one host's answer never speaks for another."""
-    if not link.sha256 or local_path(link.url):
+    if not link.sha256:
         return None
     host = re.sub(r"[^\w.-]", "_", link.url.partition("://")[2].partition("/")[0].rpartition("@")[2])
     return cache_folder() / f"needs-{_READER_REVISION}" / f"{link.sha256}-{host}.json"

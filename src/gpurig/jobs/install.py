@@ -33,6 +33,7 @@ def install(planner: Planner, dialogue: Dialogue, command: str, timeout: float |
         return Installation(**asdict(plan))
     preflight.environment_must_be_writable(planner.environment)
     context = Context(environment=planner.environment, sources=planner.sources, say=dialogue.say, root=planner.root)
+    context.system_files = planner.system_files
     with exclusive(plan.environment):
         tidy_unfinished(context)
         for tries_left in reversed(range(MOST_BUILDS_TRIED)):

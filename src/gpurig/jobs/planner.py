@@ -32,6 +32,8 @@ _MOST_CONDA_TRIES = 12
 
 
 class Planner:
+    system_files: Path | None = None  # a bundle's system packages
+
     def __init__(
         self,
         request: Request,

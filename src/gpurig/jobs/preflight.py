@@ -88,7 +88,9 @@ def native_warnings(files: Sequence[Locked], machine: Machine, python: str | Non
         )
         try:
             found = errors(
-                judge(file.filename, read_link(link, sources), Setting(machine, python), official=False).findings
+                judge(
+                    file.filename, read_link(link, sources, hashed=bool(copy)), Setting(machine, python), official=False
+                ).findings
             )
         except GpurigError as error:
             return [Finding("unknown-build", "note", f"{file.filename} could not be checked: {error}")]

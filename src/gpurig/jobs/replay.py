@@ -31,6 +31,8 @@ class Replayer(Planner):
             python=stored.python,
             device=stored.device,
             gpus=stored.picked_gpus,
+            system=stored.system,
+            future_users=stored.future_users,
             no_system=options.no_system,
         )
         super().__init__(request, machine, **settings, anew=True, installing=True)

@@ -23,6 +23,11 @@ class SavedPlan(Plan, frozen=True, kw_only=True):
 
     offers: tuple[Offer, ...]
     picked_gpus: tuple[int, ...] = ()  # --gpu
+    system: tuple[str, ...] = ()  # the parts of the system that were asked for by name
+    future_users: bool = False
+    system_files: dict[str, str] = msgspec.field(
+        default_factory=dict
+    )  # in a bundle: the sha256 of each file of its system packages
 
 
 def saved(plan: Plan, planner: Planner) -> SavedPlan:
@@ -42,7 +47,14 @@ def saved(plan: Plan, planner: Planner) -> SavedPlan:
         for c in planner.choice.chosen
     )
     whole = pinned(planner.guarded(plan), nowhere, whole=True)
-    return SavedPlan(**asdict(whole), offers=offers, picked_gpus=planner.question.request.gpus)
+    request = planner.question.request
+    return SavedPlan(
+        **asdict(whole),
+        offers=offers,
+        picked_gpus=request.gpus,
+        system=request.system,
+        future_users=request.future_users,
+    )
 
 
 def encoded(plan: SavedPlan) -> str:

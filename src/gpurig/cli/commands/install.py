@@ -59,7 +59,7 @@ def command(plan_file: Path | None, bundle: Path | None, yes: bool, timeout: flo
 
 
 def _replayer(plan_file: Path | None, bundle: Path | None, given: dict[str, Any]) -> "Planner":
-    from gpurig.jobs.bundle import read_manifest, take_files
+    from gpurig.jobs.bundle_reading import read_manifest, take_files
     from gpurig.jobs.machine import load_machine
     from gpurig.jobs.replay import Replayer
     from gpurig.jobs.saved_plan import read_plan
@@ -76,5 +76,5 @@ def _replayer(plan_file: Path | None, bundle: Path | None, given: dict[str, Any]
     if bundle:
         planner.plan()  # refuses one that does not fit, before gigabytes are read
         planner.say("Checking the bundle's files")
-        take_files(bundle, stored)
+        planner.system_files = take_files(bundle, stored)
     return planner
