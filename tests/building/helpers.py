@@ -58,8 +58,10 @@ def record_in(wheel: Path) -> dict:
 
 def cuobjdump(cache: Path, library: Path) -> set[str]:
     """The architectures of its cubins and PTX, by NVIDIA's own tool."""
-    tool = next(cache.glob("toolchains/*/bin/cuobjdump"))
-    said = subprocess.run([tool, "--list-elf", "--list-ptx", library], capture_output=True, text=True).stdout
+    newest = max(cache.glob("toolchains/*/conda-meta/cuda-cuobjdump-*"), key=lambda record: record.name)
+    said = subprocess.check_output(
+        [newest.parents[1] / "bin/cuobjdump", "--list-elf", "--list-ptx", library], text=True
+    )
     return {".".join(line.split(".")[-2:]) for line in said.splitlines() if " file " in line}
 
 

@@ -28,7 +28,8 @@ def test_install_compiles_it_for_the_one_gpu_and_outlasts_a_killed_compiler(tmp_
         running = working_in(cache) if "with 2 jobs" in log_in(cache) else {}
         for pid in (pid for pid, name in running.items() if name == "cc1plus"):
             with suppress(OSError):
-                if "operator" in Path(f"/proc/{pid}/cmdline").read_text():
+                words = Path(f"/proc/{pid}/cmdline").read_text()
+                if "operator" in words and "\0-E\0" not in words:  # ccache would bear the death of its preprocessor
                     os.kill(pid, signal.SIGKILL)
                     return True
         return False
