@@ -49,6 +49,7 @@ def causes(plan) -> set[str]:
         (machine("MI210"), "torch", "2.15.0+rocm10.2"),
         (machine("RX 5700"), "torch<2.11", "1.13.1+rocm5.2"),
         (machine("RX 570"), "torch", "none"),
+        (machine("RX 570", "RX 6800"), "torch<2.14", "2.9.1+rocm6.4"),
         (machine("780M"), "torch==2.5.1", "none"),
         (machine("RX 6800", system="jammy"), "tensorflow==2.14.0.600", "none"),
         (machine("MI210", system="jammy", rocm={"version": "6.2.4"}), "tensorflow", "2.16.1+rocm6.2"),

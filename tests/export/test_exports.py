@@ -170,7 +170,9 @@ def test_later_installs_keep_the_build(indexes, pascal, tmp_path):
     gpurig("install", "torch", "torchvision", *pascal, "--env", environment, "--yes")
     indexes.add("pypi", "server", "1.0", ["torch>=2.14"])
     indexes.add("pypi", "server", "2.0", ["torch==2.16.0"])
-    run(environment / "bin/python", "-m", "pip", "install", "-U", "torch", "torchvision")
+    site_only = {"PIP_CONFIG_FILE": "", "XDG_CONFIG_DIRS": "/nonexistent", "XDG_CONFIG_HOME": "/nonexistent"}
+    run(environment / "bin/python", "-m", "pip", "install", "-U", "torch", "torchvision", env=site_only)
+    assert versions(environment)["torch"] == "2.14.1+cu126"
     gpurig(
         "run",
         "--env",

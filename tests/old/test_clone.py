@@ -107,7 +107,7 @@ def test_a_frozen_file_without_a_framework(indexes, tmp_path):
     ],
 )
 def test_condas_spellings(tmp_path: Path, line, name, pin):
-    (tmp_path / "e.yml").write_text(f"\ufeffDependencies:\r\n  - {line}  # mine\r\n", newline="")
+    (tmp_path / "e.yml").write_text(f"\ufeff```yaml\r\nDependencies:\r\n  -\u00a0{line}  # mine\r\n```", newline="")
     assert read_source(str(tmp_path / "e.yml")).conda == {name: pin}
 
 

@@ -48,6 +48,7 @@ class _Generic(Sourced, frozen=True, kw_only=True):
 class _Tables(Struct):
     rocblas: tuple[GfxRow, ...]
     runtime: tuple[Limit, ...]
+    spoiler: tuple[GfxRow, ...]
     override: tuple[Override, ...]
     generic: _Generic
 
@@ -64,6 +65,10 @@ def stock_rocblas(rocm: str) -> tuple[str, ...] | None:
 
 def runtime_limit(arch: str, rocm: str | None) -> Limit | None:
     return next((row for row in _tables().runtime if row.applies(arch, rocm)), None)
+
+
+def spoils_others(arch: str, rocm: str | None) -> bool:
+    return any(row.applies(arch, rocm) for row in _tables().spoiler)
 
 
 @cache

@@ -1,11 +1,13 @@
 """The rules about AMD's GPUs: the runtime, the build's own kernels, rocBLAS's, and overrides."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec import UNSET
 
 from gpurig.catalog import rocm
 from gpurig.fit.verdict import doubt
 from gpurig.model.findings import Finding
-from gpurig.model.machine import Gpu
+from gpurig.model.machine import Gpu, Machine
 from gpurig.model.needs import Needs
 
 _SEE_ALL = "`gpurig plan --all` shows the releases that serve this GPU."
@@ -31,6 +33,15 @@ def amd_findings(needs: Needs, gpu: Gpu, runs_as: str | None) -> Iterator[Findin
         return
     if needs.rocblas is not None and not runs_on(needs.rocblas, arch, gpu.features):
         yield _mismatch(f"Its rocBLAS has no working kernels for {gpu.label}.", f"rocBLAS: {' '.join(needs.rocblas)}")
+
+
+def neighbour_findings(needs: Needs, machine: Machine, served: Sequence[Gpu]) -> Iterator[Finding]:
+    for card in machine.gpus or ():
+        in_runtime = card.driver in ("amdgpu", UNSET) and card.kfd is not False
+        if in_runtime and card not in served and rocm.spoils_others(card.arch or "", needs.rocm):
+            yield _mismatch(
+                f"It uses ROCm {needs.rocm}, which finds no GPU at all while {card.label} is in the machine."
+            )
 
 
 def runs_on(targets: Iterable[str], arch: str, features: tuple[str, ...] = ()) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from gpurig.fit.amd import amd_findings
+from gpurig.fit.amd import amd_findings, neighbour_findings
 from gpurig.fit.host import host_findings
 from gpurig.fit.nvidia import nvidia_findings
 from gpurig.fit.verdict import UNKNOWN_GPU, Fit, add_up, doubt
@@ -33,6 +33,7 @@ def fit(
             findings += () if gpus else _without_its_vendor(needs, machine)
         for gpu in gpus:
             findings += _gpu_findings(needs, machine, gpu, runs_as)
+        findings += neighbour_findings(needs, machine, gpus) if gpus and needs.device == "rocm" else ()
     return add_up(findings)
 
 

@@ -1,6 +1,7 @@
 """Read the files that people hand us, however their editor saved them."""
 
 import codecs
+import re
 from pathlib import Path
 
 from gpurig.model.errors import InputError
@@ -37,6 +38,11 @@ def sniff_encoding(head: bytes) -> str:
 def decode(data: bytes) -> str:
     """Text with "\\n" line ends and no byte order mark."""
     return data.decode(sniff_encoding(data), errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def unpasted(text: str) -> str:
+    """Without what copying from a web page adds: a Markdown fence, and spaces that only look like spaces."""
+    return re.sub(r"(?m)^```\w*[ \t]*$|\u200b", "", re.sub(r"[\u00a0\u202f]", " ", text))
 
 
 def read_user_file(path: Path, what: str) -> str:

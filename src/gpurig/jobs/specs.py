@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from msgspec.structs import replace
 
-from gpurig.host.text import read_user_file
+from gpurig.host.text import read_user_file, unpasted
 from gpurig.model.environment import canonical
 from gpurig.model.errors import InputError
 from gpurig.model.request import Request
@@ -67,8 +67,8 @@ def _with_file(request: Request, file: Path, seen: tuple[Path, ...]) -> Request:
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
     pending = ""
-    for number, raw in enumerate([*text.split("\n"), ""], 1):
-        line = re.sub(r"(^|\s)#.*", "", re.sub(r"[\u00a0\u202f]", " ", raw).replace("\u200b", "")).strip()
+    for number, raw in enumerate([*unpasted(text).split("\n"), ""], 1):
+        line = re.sub(r"(^|\s)#.*", "", raw).strip()
         if line.endswith("\\"):
             pending += line[:-1] + " "
         elif whole := (pending + line).strip():

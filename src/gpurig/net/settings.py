@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpurig.host.folders import config_folder
-from gpurig.host.text import read_user_file
+from gpurig.host.text import read_user_file, unpasted
 from gpurig.model.errors import InputError
 from gpurig.model.sources import UPSTREAM, Sources, redact
 from gpurig.model.wording import did_you_mean, listed
@@ -53,7 +53,9 @@ def _from_file() -> dict[str, str]:
 def _mirrors_table(file: Path) -> dict[str, Any]:
     example = 'It holds `schema = 1` and a [mirrors] table with lines such as pytorch = "https://…".'
     try:
-        config = {key.lower(): value for key, value in tomllib.loads(read_user_file(file, "configuration")).items()}
+        config = {
+            key.lower(): value for key, value in tomllib.loads(unpasted(read_user_file(file, "configuration"))).items()
+        }
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{file} is not valid TOML: {error}.", example) from None
     if str(config.pop("schema", 1)) not in ("1", "1.0"):
@@ -74,6 +76,8 @@ def _checked(pairs: Iterable[tuple[str, Any]], where: str) -> dict[str, str]:
         if url.startswith("/"):
             url = Path(url).as_uri()
         if not url.startswith(("https://", "http://", "file://")):
-            raise InputError(f"{where}: the mirror of {source} is not a URL.", "Start it with https://, or give a path.")
+            raise InputError(
+                f"{where}: the mirror of {source} is not a URL.", "Start it with https://, or give a path."
+            )
         found[source] = url
     return found

@@ -19,8 +19,9 @@ def command(argv: tuple[str, ...], env: str | None) -> int:
     Input, output, signals and the exit code pass through. The explanation goes to standard error.
 
     \b
-    Example:
+    Examples:
       gpurig run -- python train.py --epochs 3
+      gpurig run --env tf210 -- jupyter lab
     """
     if not argv:
         raise InputError("There is no command to run.", "Give one after --: `gpurig run -- python train.py`.")

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from gpurig.host.environment import Distribution, Environment, find_environment
-from gpurig.host.text import read_user_file
+from gpurig.host.text import read_user_file, unpasted
 from gpurig.jobs.specs import with_lines
 from gpurig.model.errors import InputError
 from gpurig.model.request import Blas, Request
@@ -34,7 +34,7 @@ def read_source(name: str) -> Source:
     if path.is_dir() or not path.exists():
         fix = "Give a venv, a conda environment's path or name, an environment.yml or a requirements file."
         raise InputError(f"{name} is no environment and no file.", fix)
-    text = read_user_file(path, "environment file")
+    text = unpasted(read_user_file(path, "environment file"))
     if path.suffix.lower() in (".yml", ".yaml") or re.search(r"(?im)^\s*dependencies\s*:", text):
         return _environment_file(text, path)
     return Source(path=path, pip=_requirements(text, path))
