@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from pathlib import Path
 
 import click
 
@@ -46,7 +47,7 @@ class Conversation(Dialogue):
             fresh = [finding for finding in result.findings if finding not in self._shown]
             plan_view.print_results(result.results, fresh, verbose=self.verbose)
             if result.ok and result.packages:
-                output.say(
-                    f"Use it with {shlex.quote(result.environment + '/bin/python')}, or activate the environment."
-                )
+                python = Path(result.environment, "bin", "python")
+                shown = python.relative_to(Path.cwd()) if python.is_relative_to(Path.cwd()) else python
+                output.say(f"Use it with {shlex.quote(str(shown))}, or activate the environment.")
         return 0 if result.ok else NothingFitsError.exit_code if result.route == "none" else VerificationError.exit_code

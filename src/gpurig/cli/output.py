@@ -26,7 +26,7 @@ def say(text: str = "", *, indent: int = 0, err: bool = False, bold: bool = Fals
     for line in _CONTROL.sub("", redact(text)).split("\n"):
         shown = " " * indent + line if line else ""
         if width and len(shown) > width:
-            hang = " " * (len(shown) - len(shown.lstrip()) + 2)
+            hang = " " * (len(shown) - len(shown.lstrip()) + (3 if re.match(r" *\d\. ", shown) else 2))
             shown = textwrap.fill(shown, width, subsequent_indent=hang, break_long_words=False, break_on_hyphens=False)
         if (bold or colour) and not os.environ.get("NO_COLOR"):
             shown = click.style(shown, fg=colour, bold=bold)

@@ -1,5 +1,6 @@
 """A plan, and what came of it, in words."""
 
+import re
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
@@ -22,11 +23,8 @@ def print_plan(plan: Plan, machine: Machine | None, *, verbose: bool = False, er
         say()
     if plan.packages:
         first = plan.packages[0]
-        newer = any(
-            other.name == first.name and number(other.version) > number(first.version) for other in plan.rejected
-        )
         say(
-            f"{first.name} {first.version}+{first.variant} is the best build for this machine{':' if newer else '.'}",
+            f"{first.name} {first.version}+{first.variant} is the best build for this machine.",
             bold=True,
         )
     reasons = _reasons(plan, verbose)
@@ -63,7 +61,9 @@ def _reasons(plan: Plan, verbose: bool) -> list[str]:
     for (name, reason), run in groupby(ordered, key=lambda build: (build.name, build.reasons[0])):
         versions = [build.version for build in run]
         span = versions[0] if len(versions) == 1 else f"{versions[-1]} to {versions[0]}"
-        lines.append(f"Not {name} {span}. {reason}")
+        lines.append(
+            f"Not {name} {span}: {re.sub('^(It|Its|No|The|Which|An?) ', lambda word: word[0].lower(), reason)}"
+        )
     return lines
 
 
