@@ -10,6 +10,7 @@ import pytest
 from tests.system import vm
 from tests.system.roots import Root, bootstrap, overlay
 from tests.system.signing import tool
+from tests.system.stand_ins import Package
 
 pytestmark = [pytest.mark.slow, pytest.mark.system, pytest.mark.network]
 RTX_3070 = "10de:2484"
@@ -115,7 +116,8 @@ def test_a_vm_pauses_reboots_resumes_and_tells_the_truth(round_trip, key):
 def _as_a_desktop_with_its_own_mirror(root: Root, added: set[str], key) -> None:
     root.sh(f"apt-get install -y --no-install-recommends {' '.join(n for n in added if not NVIDIAS.search(n))}")
     debs = [file for file in root.at("/var/cache/apt/archives").glob("*.deb") if NVIDIAS.search(file.name)]
-    components = {"main": [], "contrib": [], "non-free": debs, "non-free-firmware": []}
+    components = {"main": [Package("hello").deb(root.at("/tmp"))], "contrib": [], "non-free": debs}
+    components["non-free-firmware"] = []
     key.apt_repository(root.at("/srv/debian"), "bookworm", components, Origin="Debian")
     root.at("/srv/key.gpg").write_bytes(key.binary)
     root.write("/etc/apt/sources.list", "deb [signed-by=/srv/key.gpg] file:/srv/debian bookworm main\n")

@@ -18,7 +18,7 @@ def install_packages(action: InstallPackages) -> Lowered:
         do += [f'else wanted="$wanted "{last}; fi']
     if action.optional:
         do += [
-            f"for extra in {quote(*action.optional)}; do",
+            f"for extra in $(missing_packages {quote(*action.optional)}); do",
             '  if available_spec "$extra" >/dev/null && can_install $wanted "$extra"; then wanted="$wanted $extra"',
             '  else tell_user "$extra is not to be had, and is left out."; fi',
             "done",
