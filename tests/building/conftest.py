@@ -20,5 +20,6 @@ def cache(monkeypatch, tmp_path):
     monkeypatch.setenv("GPURIG_IGNORE_ESTIMATES", "1")  # they are those of the real TensorFlow
     for source in ("GITHUB", "NVIDIA"):
         monkeypatch.setenv(f"GPURIG_MIRROR_{source}", (tmp_path / source.lower()).as_uri())
+    monkeypatch.setenv("GIT_ALLOW_PROTOCOL", "file")
     monkeypatch.chdir(tmp_path)
     return folder

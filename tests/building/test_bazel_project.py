@@ -22,13 +22,36 @@ def arguments(tmp_path) -> list:
     upstream = shutil.copytree(PROJECTS / "small_tensorflow", tmp_path / "github/tensorflow/tensorflow")
     git_repository(upstream, "v2.15.1")
     old = machine_file(tmp_path / "old.json", system="el7", flags=NO_AVX)
-    return ["build", "tensorflow==2.15.1", "--python", "3.11", "--machine", old, "--yes"]
+    return [
+        "build",
+        "tensorflow==2.15.1",
+        "--python",
+        "3.11",
+        "--machine",
+        old,
+        "--yes",
+        f"--mirror=github={upstream.parents[1]}",
+    ]
+
+
+@pytest.fixture
+def server(server, monkeypatch):
+    """As a remote cache that takes everything and keeps nothing."""
+
+    def take(handler) -> None:
+        handler.rfile.read(int(handler.headers["Content-Length"]))
+        handler.send_response(200)
+        handler.send_header("Content-Length", "0")
+        handler.end_headers()
+
+    monkeypatch.setattr(server.RequestHandlerClass, "do_PUT", take, raising=False)
+    return server
 
 
 def test_killed_midway_it_resumes_and_the_wheel_runs_on_an_old_machine(arguments, tmp_path, cache, server):
     gate = tmp_path / "gate"
     gate.touch()
-    arguments += ["--set", f"GATE={gate}"]
+    arguments += ["--set", f"GATE={gate}", "--remote-cache", server.url.replace("//", "//me:secret@")]
     with started(*arguments) as first:
         wait_for(gate.with_suffix(".reached").exists, first)
         assert "Another run" in gpurig(*arguments, code=6).stderr
@@ -36,7 +59,7 @@ def test_killed_midway_it_resumes_and_the_wheel_runs_on_an_old_machine(arguments
     wait_for(lambda: not working_in(cache))
     gate.unlink()
 
-    ran = gpurig(*arguments, "--json", "--remote-cache", server.url.replace("//", "//me:secret@"))
+    ran = gpurig(*arguments, "--json")
 
     assert "Going on with tensorflow 2.15.1" in ran.stderr
     log = log_in(cache)
@@ -58,6 +81,7 @@ def test_killed_midway_it_resumes_and_the_wheel_runs_on_an_old_machine(arguments
     python = python_on_old_glibc(old)
     subprocess.run([find_uv_bin(), "pip", "install", "--quiet", "--python", python, wheel], check=True)
     # conda's own would hide that the system's libstdc++ is too old.
+    subprocess.run(["patchelf", "--remove-needed", "libstdc++.so.6", python.resolve()], check=True)
     for library in old.glob("lib/libstdc++*"):
         library.unlink()
     python_without_avx(old)

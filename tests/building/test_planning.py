@@ -159,7 +159,9 @@ def test_every_release_has_a_complete_recipe_for_every_device(framework):
 def test_every_row_is_well_formed(table):
     from gpurig.catalog.recipes import Settings
 
-    assert all(msgspec.convert(row.gives, Settings) != Settings() or row.gives for row in _rows(table))
+    for row in _rows(table):
+        assert row.gives, row.source
+        msgspec.convert(row.gives, Settings)  # refuses a mistyped field
 
 
 def test_the_library_plans_builds_too(tmp_path):

@@ -13,6 +13,7 @@ from gpurig.building.folders import cached, digest
 from gpurig.building.git import check_out
 from gpurig.building.prefixes import Say
 from gpurig.host.folders import cache_folder
+from gpurig.host.process import run
 from gpurig.model.build import Source
 from gpurig.model.errors import BusyError, InputError
 from gpurig.model.sources import Sources
@@ -52,13 +53,16 @@ def _unpack(source: Source, folder: Path, sources: Sources, say: Say) -> None:
     if file_sha256(archive) != source.digest:
         raise BusyError(f"{source.location} has changed since the plan was made.", "Run the command again.")
     say(f"Unpacking {source.location.rpartition('/')[2]}")
+    folder.mkdir()
     try:
         if zipfile.is_zipfile(archive):
             unzip(archive, folder)
-        else:
+        elif hasattr(tarfile, "data_filter"):
             with tarfile.open(archive) as file:
                 file.extractall(folder, filter="data")
-        folder.mkdir(exist_ok=True)
+        # Before Python 3.11.4, only GNU tar keeps an archive inside its folder.
+        elif not (result := run(["tar", "--no-same-owner", "-xf", archive, "-C", folder], timeout=None)).ok:
+            raise tarfile.TarError(result.stderr or "tar failed")
     except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
         summary = f"{source.location} is not a source archive that can be unpacked: {str(error).splitlines()[0]}"
         raise InputError(summary, "Give a folder, a git URL, or a whole tar or zip file.") from None
