@@ -202,6 +202,14 @@ def test_a_rival_distribution_is_replaced_not_overwritten(indexes, tmp_path):
     assert not list(env().glob("lib/*/site-packages/tensorflow/cuda.so"))
 
 
+def test_a_framework_that_another_only_depends_on_is_not_verified(indexes, tmp_path):
+    files = {"tensorflow/__init__.py": FRAMEWORK.format(version="2.12.0", fate="")}
+    indexes.add("pypi", "tensorflow-cpu", "2.12.0", ["jax"], files)
+    indexes.add("pypi", "jax", "0.4.30")
+    gpurig("install", "tensorflow==2.12.0", "--machine", machine_file(tmp_path / "m.json"), "--python", PYTHON, "--yes")
+    assert [result["framework"] for result in gpurig("verify", "--json").json["results"]] == ["tensorflow"]
+
+
 def test_the_library_does_the_same(indexes, pascal):
     import gpurig as library
 

@@ -46,7 +46,7 @@ def print_plan(plan: Plan, machine: Machine | None, *, verbose: bool = False, er
 
 
 def _reasons(plan: Plan, verbose: bool) -> list[str]:
-    """Neighbouring releases that were turned down for one reason share a line."""
+    """Neighbouring releases that were turned down for one cause share a line."""
     if verbose:
         return [f"{build.name} {build.version}+{build.variant}: {' '.join(build.reasons)}" for build in plan.rejected]
     chosen = {package.name: number(package.version) for package in plan.packages}
@@ -58,13 +58,16 @@ def _reasons(plan: Plan, verbose: bool) -> list[str]:
             nearest.setdefault((build.name, build.version), build)
     ordered = sorted(nearest.values(), key=lambda build: (build.name, number(build.version)), reverse=True)
     lines = []
-    for (name, reason), run in groupby(ordered, key=lambda build: (build.name, build.reasons[0])):
-        versions = [build.version for build in run]
-        span = versions[0] if len(versions) == 1 else f"{versions[-1]} to {versions[0]}"
-        lines.append(
-            f"Not {name} {span}: {re.sub('^(It|Its|No|The|Which|An?) ', lambda word: word[0].lower(), reason)}"
-        )
+    for (name, _), run in groupby(ordered, key=lambda build: (build.name, build.causes[0])):
+        builds = list(run)
+        span = builds[0].version if len(builds) == 1 else f"{builds[-1].version} to {builds[0].version}"
+        reasons = list(dict.fromkeys(_mid_sentence(build.reasons[0]) for build in builds))
+        lines.append(f"Not {name} {span}: {', or '.join(reasons[:2])}{', or the like' if reasons[2:] else ''}.")
     return lines
+
+
+def _mid_sentence(sentence: str) -> str:
+    return re.sub("^(It|Its|No|The|Which|An?|Compiling) ", lambda word: word[0].lower(), sentence).removesuffix(".")
 
 
 def print_table(builds: Sequence[Judged], plan: Plan) -> None:

@@ -116,12 +116,13 @@ def _conda(action: InstallConda, sources: Sources) -> str:
     )
     return f"""\
 prefix="$env"{quote("/" + action.folder) if action.folder else ""}
-if ! holds "$prefix/conda-meta/gpurig" {quote(specs)}; then
+wanted={quote(", ".join((*action.specs, *bounds)))}
+if ! holds "$prefix/conda-meta/gpurig" "$wanted"; then
     conda=$(command -v micromamba || command -v mamba || command -v conda) || stop 4 "Install micromamba or conda."
     if [ -d "$prefix/conda-meta" ]; then verb=install; else verb=create; fi
     {overrides} "$conda" "$verb" --yes --prefix "$prefix" \\
         --override-channels --channel {quote(sources.mirrors.get("conda-forge", "conda-forge"))} {specs}
-    put "$prefix/conda-meta/gpurig" {quote(specs)}
+    put "$prefix/conda-meta/gpurig" "$wanted"
 fi"""
 
 

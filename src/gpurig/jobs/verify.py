@@ -33,6 +33,6 @@ def what_to_verify(
     return Verify(
         device=device,
         gpus=record.gpus if record else 0,
-        frameworks=frameworks_in(found.name for found in environment.distributions()),
+        frameworks=frameworks_in(environment),
         unverified="it is on another machine" if foreign and device != "cpu" else None,
     )

@@ -1,12 +1,11 @@
 """Verify every framework of an environment on every GPU."""
 
-from collections.abc import Iterable
-
 from gpurig.catalog.projects import framework_of, parent_of, projects
 from gpurig.host.environment import Environment
 from gpurig.model.actions import Verify
 from gpurig.model.findings import Finding, by_severity
 from gpurig.model.machine import Machine
+from gpurig.model.specifiers import split
 from gpurig.model.verification import DeviceResult, Verification
 from gpurig.verification import verdict
 from gpurig.verification.child import run_payload
@@ -15,8 +14,18 @@ from gpurig.verification.child import run_payload
 TIMEOUT = 900.0
 
 
-def frameworks_in(installed: Iterable[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(filter(None, map(framework_of, installed))))
+def frameworks_in(environment: Environment) -> tuple[str, ...]:
+    """Not one that is only there for another's sake, as TensorFlow 2.12 brings a JAX that cannot use the GPU."""
+    record, found = environment.record(), [d for d in environment.distributions() if framework_of(d.name)]
+    asked = {package.name for package in record.packages} if record else set()
+    needed = {
+        framework_of(name)
+        for own in found
+        for name, _, marker in map(split, own.requirements())
+        if not marker and framework_of(name) != framework_of(own.name)
+    }
+    present = dict.fromkeys(framework_of(own.name) for own in found)
+    return tuple(name for name in present if name and (name in asked or name not in needed))
 
 
 def _compiled_modules(environment: Environment) -> list[str]:
