@@ -21,7 +21,7 @@ from packaging.version import Version
 
 from gpurig.binary.wheel import read_wheel, read_wheel_metadata
 from gpurig.catalog.load import DATA
-from gpurig.jobs.check_read import REMOTE_BUDGET
+from gpurig.jobs.check.read import REMOTE_BUDGET
 from gpurig.jobs.refresh import listed_rows, with_measurements, with_requirements
 from gpurig.model.errors import GpurigError, InputError
 from gpurig.model.rows import IndexFile, IndexProject

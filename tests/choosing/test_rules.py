@@ -110,6 +110,9 @@ def test_each_newer_build_has_its_reason(tmp_path):
         ("P100", "jax", "nvidia-cudnn-cu12<9.11"),
         ("T4", "torch==1.13.1", "numpy<2"),
         ("T4", "tensorflow==2.4.*", "protobuf<3.21"),
+        ("T4", "tensorflow==1.15.0", "h5py<3"),
+        ("T4", "tensorflow==2.2.0", "numpy<1.20"),
+        ("T4", "tensorflow==2.6.1", "keras<2.7"),
     ],
 )
 def test_undeclared_pins(tmp_path, card, spec, pin):

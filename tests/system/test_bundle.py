@@ -3,9 +3,9 @@
 import pytest
 
 import gpurig
+from gpurig.jobs.bundle.system import gather
 from gpurig.jobs.dialogue import Dialogue
 from gpurig.jobs.system import SystemPlanner, apply_plan
-from gpurig.jobs.system_bundle import gather
 from gpurig.model.errors import GpurigError
 from gpurig.model.request import Request
 from gpurig.model.sources import Sources

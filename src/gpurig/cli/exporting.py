@@ -33,7 +33,7 @@ def export(given: dict[str, Any]) -> int:
 def export_plan(plan: Plan, planner: Planner, given: dict[str, Any]) -> int:
     if given["form"]:
         return deliver(plan, exported(given["form"], plan, planner), given)
-    from gpurig.jobs.bundle import files_of
+    from gpurig.jobs.bundle.writing import files_of
     from gpurig.jobs.saved_plan import encoded, saved
 
     stored = saved(plan, planner)

@@ -15,7 +15,7 @@ from gpurig.host.environment import Environment, find_environment
 from gpurig.host.folders import built_wheel
 from gpurig.jobs.build_against import offer_in
 from gpurig.jobs.build_inputs import with_extensions, with_sources
-from gpurig.jobs.check import check
+from gpurig.jobs.check.targets import check
 from gpurig.jobs.dialogue import Dialogue
 from gpurig.jobs.planner import Planner
 from gpurig.model.build_actions import Compile, PrepareBuilds

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from gpurig.catalog.files import release_date
 from gpurig.host.environment import Environment
-from gpurig.jobs.check_environment import installed_torch
+from gpurig.jobs.check.environment import installed_torch
 from gpurig.model.environment import Package
 from gpurig.model.errors import InputError
 from gpurig.model.offer import Offer

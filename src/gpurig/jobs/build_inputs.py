@@ -97,7 +97,7 @@ def with_extensions(question: Question, sources: Sources, *, must_know: bool) ->
 
 
 def _listed(requirement: str, sources: Sources, must_compile: bool) -> Extension:
-    from gpurig.jobs.check_index import parse_requirement, releases_matching
+    from gpurig.jobs.check.index import parse_requirement, releases_matching
 
     files = sorted(releases_matching(parse_requirement(requirement), sources), key=lambda pair: pair[0], reverse=True)
     archives = [(version, link) for version, link in files if not link.filename.endswith(".whl")]
@@ -115,7 +115,7 @@ def _archive(link: Link, version: str, sources: Sources) -> Source:
 
 
 def _read(link: Link, sources: Sources) -> Iterator[ExtensionWheel]:
-    from gpurig.jobs.check import needs_of
+    from gpurig.jobs.check.targets import needs_of
 
     with suppress(GpurigError):  # a wheel that cannot be read does not match
         needs = needs_of(link.url + (f"#sha256={link.sha256}" if link.sha256 else ""), sources)

@@ -6,7 +6,7 @@ from gpurig.binary.metadata import Package as Contents
 from gpurig.catalog.files import Release, group, releases
 from gpurig.catalog.frameworks import torch_index, torch_releases
 from gpurig.catalog.projects import framework_of, parent_of, projects
-from gpurig.jobs.check_read import read_link
+from gpurig.jobs.check.read import read_link
 from gpurig.jobs.refresh import newer_rows
 from gpurig.model.environment import canonical
 from gpurig.model.errors import InputError, NetworkError

@@ -1,78 +1,91 @@
-"""Ask the index how packages that the catalog does not know pin the frameworks.
-
-uv resolves them against stand-in wheels, one per framework release that may be chosen. That takes none of the
-frameworks' own metadata, and works where those come from another index.
-"""
-
-import os
-import zipfile
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+"""Let further packages narrow the choice, even where they are all that was named."""
 
 from msgspec.structs import replace
 
-from gpurig.catalog.files import releases
-from gpurig.catalog.frameworks import torch_releases
-from gpurig.catalog.projects import framework_of, parent_of, projects
-from gpurig.host.folders import cache_folder
-from gpurig.installers.pylock import Resolution, resolve
-from gpurig.model.actions import Platform
-from gpurig.model.errors import InputError
+from gpurig.catalog.projects import projects
+from gpurig.jobs.pulled_in import pulled_in
+from gpurig.model.choice import Choice
+from gpurig.model.errors import NetworkError, NothingFitsError
+from gpurig.model.findings import Finding
 from gpurig.model.sources import Sources
-from gpurig.model.versions import number, short
+from gpurig.model.specifiers import split
+from gpurig.model.versions import number
+from gpurig.model.wording import listed
+from gpurig.planning.environment import platform_of
+from gpurig.resolve.candidates import AskChannel
+from gpurig.resolve.choose import choose
+from gpurig.resolve.question import Question
+from gpurig.resolve.wishes import uncatalogued, with_pulled_in
 
 
-def pulled_in(
-    further: Iterable[str],
-    constraints: Iterable[str],
-    allowed: Mapping[str, list[str]],
-    platform: Platform,
-    sources: Sources,
-    *,
-    may_build: bool,
-) -> dict[str, str]:
-    """The frameworks and companions that the packages need, each at the newest of its `allowed` versions that suits."""
-    folder, limits = cache_folder() / "stand-ins" / projects().reviewed.isoformat(), list(constraints)
+def narrowed(
+    question: Question, sources: Sources, notes: list[Finding], ask_channel: AskChannel, *, may_build: bool
+) -> Question:
+    """A plan runs no package's build script, so without `may_build` only wheels are looked at."""
+    names = [split(text)[0] or text for text in uncatalogued(question.wishes)]
+    holder = listed(names if len(names) <= 3 else [*names[:2], "the others"])
+    sources = replace(sources, find_links=(*sources.find_links, *question.request.find_links))
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for framework, row in projects().framework.items():
-            listed = {short(version, 3) for version in releases(framework)}
-            versions = sorted({short(version, 3) for version in allowed.get(framework, ())} or listed, key=number)
-            limit = f">={versions[0]},<={versions[-1]}" + "".join(
-                f",!={other}" for other in sorted(listed - set(versions))
+        for _ in range(len(projects().framework) + 1):
+            choice = choose(question, ask_channel) if question.wishes.frameworks else Choice(device="cpu")
+            if question.wishes.frameworks and not choice.chosen:
+                break
+            needed, python = _needed(question, choice, sources, may_build)
+            if wider := needed.keys() - set(question.wishes.order):
+                question = replace(
+                    question, wishes=with_pulled_in(question.wishes, dict.fromkeys(sorted(wider), ""), holder)
+                )
+                continue
+            chosen = {c.offer.package.name: number(c.offer.package.version)[:3] for c in choice.chosen}
+            moved = {
+                name: version for name, version in needed.items() if name in chosen and number(version) != chosen[name]
+            }
+            request = (
+                replace(question.request, python=python)
+                if python != choice.python and choice.chosen
+                else question.request
             )
-            for distribution in row.distributions:
-                limits.append(distribution + limit)
-                for version in versions:
-                    _stand_in(folder, distribution, version)
-        _companion_stand_ins(folder)
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}.", "Set GPURIG_CACHE_DIR.") from None
-    wanted = Resolution(further=list(further), constraints=limits, may_build=may_build)
-    locked = resolve(wanted, platform, replace(sources, find_links=(folder.as_uri(), *sources.find_links)))
-    ours = (file for file in locked if framework_of(file.name) or parent_of(file.name))
-    return {framework_of(file.name) or file.name: file.version.partition("+")[0] for file in ours}
+            return replace(question, wishes=with_pulled_in(question.wishes, moved, holder), request=request)
+    except (NetworkError, NothingFitsError) as error:
+        unread = isinstance(error, NetworkError) or "no usable wheels" in " ".join(" ".join(error.evidence).split())
+        if (
+            may_build
+            or not unread
+            or (not question.wishes.frameworks and isinstance(error, NetworkError) and not sources.offline)
+        ):
+            raise
+        summary = f"What {holder} asks of the framework is unknown until `install` resolves it. {error}"
+        notes.append(Finding("assumption", "note", summary))
+    return question
 
 
-def _companion_stand_ins(folder: Path) -> None:
-    for name in projects().framework["torch"].companions:
-        paired: dict[str, list[str]] = {}
-        for row in torch_releases().values():
-            for version in getattr(row, name).split():
-                paired.setdefault(version, []).append(row.version)
-        for version, torches in paired.items():
-            _stand_in(folder, name, version, f"Requires-Dist: torch>={torches[0]},<={torches[-1]}\n")
-
-
-def _stand_in(folder: Path, name: str, version: str, requires: str = "") -> None:
-    # A numeric local part outranks the real release and any variant of it.
-    stem = f"{name.replace('-', '_')}-{version}+0"
-    path, draft = folder / f"{stem}-py3-none-any.whl", folder / f".{os.getpid()}"
-    if not path.exists():
-        with zipfile.ZipFile(draft, "w") as wheel:
-            wheel.writestr(
-                f"{stem}.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}+0\n{requires}"
-            )
-            wheel.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-            wheel.writestr(f"{stem}.dist-info/RECORD", "")
-        draft.replace(path)
+def _needed(question: Question, choice: Choice, sources: Sources, may_build: bool) -> tuple[dict[str, str], str]:
+    """What the packages pull in, and the Python with which they do. Older releases are tried before newer ones."""
+    platform = platform_of(question, choice)
+    usable = [c for c in choice.considered if c.verdict != "fails"]
+    ceiling = {c.offer.package.name: number(c.offer.package.version) for c in choice.chosen}
+    pythons = [platform.python]
+    if question.python is None:
+        others = {python for c in usable for python in c.pythons} or set(projects().pythons)
+        pythons += sorted(
+            (python for python in others if number(python) < number(platform.python)), key=number, reverse=True
+        )
+    first_failure: NothingFitsError | None = None
+    for python in pythons:
+        fitting = [c.offer.package for c in usable if python in c.pythons]
+        for pool in dict.fromkeys((tuple(p for p in fitting if number(p.version) <= ceiling[p.name]), tuple(fitting))):
+            allowed = {name: [package.version for package in pool if package.name == name] for name in ceiling}
+            try:
+                wishes = question.wishes
+                return pulled_in(
+                    wishes.further,
+                    wishes.constraints,
+                    allowed,
+                    replace(platform, python=python),
+                    sources,
+                    may_build=may_build,
+                ), python
+            except NothingFitsError as error:
+                first_failure = first_failure or error
+    assert first_failure
+    raise first_failure

@@ -94,7 +94,7 @@ class Planner:
 
             self.question = with_extensions(self.question, self.sources, must_know=installing)
         if uncatalogued(self.question.wishes):
-            from gpurig.jobs.further import narrowed
+            from gpurig.jobs.narrowing import narrowed
 
             self.question = narrowed(self.question, self.sources, self.notes, self._ask_channel, may_build=installing)
 

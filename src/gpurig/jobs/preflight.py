@@ -78,8 +78,8 @@ def native_warnings(files: Sequence[Locked], machine: Machine, python: str | Non
     """Read each compiled package that is about to be added, by Range requests, and say which cannot run here."""
 
     def read(file: Locked) -> list[Finding]:
-        from gpurig.jobs.check_judge import Setting, judge
-        from gpurig.jobs.check_read import read_link
+        from gpurig.jobs.check.judge import Setting, judge
+        from gpurig.jobs.check.read import read_link
         from gpurig.net.simple import Link
 
         copy = on_disk(file, sources)

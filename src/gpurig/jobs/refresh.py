@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel
 from packaging.version import InvalidVersion, Version
 
 from gpurig.binary.metadata import Package
-from gpurig.jobs.check_read import read_link
+from gpurig.jobs.check.read import read_link
 from gpurig.model.errors import InputError
 from gpurig.model.rows import IndexFile
 from gpurig.model.sources import Sources

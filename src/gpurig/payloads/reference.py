@@ -1,10 +1,22 @@
 """Inputs, and their right answers in double precision, from NumPy alone."""
 
-from typing import Any, Callable, List, Tuple
+from typing import Any, Callable, Iterator, List, Tuple
 
 import numpy as np
 
+from .protocol import HALF, SINGLE, Check
+
 STEPS, RATE = 5, 0.1
+
+
+def checks(trial: Any, on_gpu: bool) -> Iterator[Check]:
+    """What each framework that is held to these answers has to compute."""
+    yield "matrix product", SINGLE, lambda: trial.product("float32")
+    yield "convolution", SINGLE, trial.convolution
+    yield "reduction", SINGLE, trial.reduction
+    if on_gpu:
+        yield "half precision", HALF, lambda: trial.product("float16")
+    yield "training", SINGLE, trial.training
 
 
 def inputs(*shapes: Tuple[int, ...]) -> List[Any]:

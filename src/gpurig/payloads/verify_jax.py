@@ -2,9 +2,9 @@
 
 import os
 import pkgutil
-from typing import Any, Callable, Iterator, List
+from typing import Any, Callable, List
 
-from .protocol import HALF, SINGLE, Check, WrongDeviceError, emit, run_checks, throughput
+from .protocol import WrongDeviceError, emit, run_checks, throughput
 
 
 def main(on_gpu: bool, first: int, companions: List[str]) -> None:
@@ -26,7 +26,7 @@ def main(on_gpu: bool, first: int, companions: List[str]) -> None:
     for number, device in list(enumerate(devices))[first:]:
         emit("device", number=number, of=len(devices), name=device.device_kind if on_gpu else "CPU")
         trial = _Trial(jax, device)
-        run_checks(trial.checks(on_gpu))
+        run_checks(trial.reference.checks(trial, on_gpu))
         throughput(trial.product_of_size)
 
 
@@ -35,14 +35,6 @@ class _Trial:
         from . import reference
 
         self.jax, self.device, self.reference = jax, device, reference
-
-    def checks(self, on_gpu: bool) -> Iterator[Check]:
-        yield "matrix product", SINGLE, lambda: self.product("float32")
-        yield "convolution", SINGLE, self.convolution
-        yield "reduction", SINGLE, self.reduction
-        if on_gpu:
-            yield "half precision", HALF, lambda: self.product("float16")
-        yield "training", SINGLE, self.training
 
     def run(self, compute: Callable[..., Any], *values: Any) -> Any:
         found = self.jax.jit(compute)(*[self.jax.device_put(value, self.device) for value in values])

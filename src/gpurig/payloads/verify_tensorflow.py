@@ -3,7 +3,7 @@
 import os
 from typing import Any, Callable, Iterator, List
 
-from .protocol import HALF, SINGLE, Check, WrongDeviceError, emit, run_checks, throughput
+from .protocol import SINGLE, Check, WrongDeviceError, emit, run_checks, throughput
 
 
 def main(on_gpu: bool, first: int, companions: List[str]) -> None:
@@ -36,12 +36,7 @@ class _Trial:
         self.v1 = getattr(tf.compat, "v1", tf)
 
     def checks(self, on_gpu: bool) -> Iterator[Check]:
-        yield "matrix product", SINGLE, lambda: self.product("float32")
-        yield "convolution", SINGLE, self.convolution
-        yield "reduction", SINGLE, self.reduction
-        if on_gpu:
-            yield "half precision", HALF, lambda: self.product("float16")
-        yield "training", SINGLE, self.training
+        yield from self.reference.checks(self, on_gpu)
         if tuple(map(int, self.tf.__version__.split(".")[:2])) >= (2, 5):
             yield "XLA", SINGLE, self.compiled
 

@@ -22,7 +22,7 @@ def command(out: Path, yes: bool, **given: Any) -> None:
     """
 
     from gpurig.cli import plan_view
-    from gpurig.jobs.bundle import TOOL, make_bundle
+    from gpurig.jobs.bundle.writing import TOOL, make_bundle
     from gpurig.jobs.export import required
     from gpurig.model.wording import size
 

@@ -10,7 +10,7 @@ from gpurig.cli import options, output
 from gpurig.model.needs import Needs
 
 if TYPE_CHECKING:
-    from gpurig.jobs.check import CheckReport
+    from gpurig.jobs.check.targets import CheckReport
 
 _VERDICTS = {"fits": ("fits", "green"), "fails": ("will not run", "red"), "unknown": ("unknown", "yellow")}
 _UNSEEN = {"targets": "part of the GPU code", "ptx": "the PTX", "glibc": "a library's floors"}
@@ -53,7 +53,7 @@ def command(
     """
     from gpurig.cli.machine_view import headline
     from gpurig.host.environment import find_environment
-    from gpurig.jobs.check import check
+    from gpurig.jobs.check.targets import check
     from gpurig.jobs.machine import load_machine
     from gpurig.net.settings import load_sources
 

@@ -59,7 +59,7 @@ def command(plan_file: Path | None, bundle: Path | None, yes: bool, timeout: flo
 
 
 def _replayer(plan_file: Path | None, bundle: Path | None, given: dict[str, Any]) -> "Planner":
-    from gpurig.jobs.bundle_reading import read_manifest, take_files
+    from gpurig.jobs.bundle.reading import read_manifest, take_files
     from gpurig.jobs.machine import load_machine
     from gpurig.jobs.replay import Replayer
     from gpurig.jobs.saved_plan import read_plan

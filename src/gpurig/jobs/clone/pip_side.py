@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from msgspec.structs import replace
 
 from gpurig.installers.uv import ConflictError
-from gpurig.jobs.check_index import parse_requirement, release_of, releases_matching
-from gpurig.jobs.check_tags import glibc_refusal, suits_platform, suits_python
+from gpurig.jobs.check.index import parse_requirement, release_of, releases_matching
+from gpurig.jobs.check.tags import glibc_refusal, suits_platform, suits_python
 from gpurig.model.actions import InstallWheels, Locked
 from gpurig.model.errors import InputError, NothingFitsError
 from gpurig.model.machine import Machine

@@ -11,8 +11,8 @@ from gpurig.diagnose.doctor.patient import Patient
 from gpurig.diagnose.doctor.problem import Problem, Repair
 from gpurig.diagnose.doctor.roles import JAX_PLUGIN, may_change, owner_of
 from gpurig.fit.driver import driver_findings
-from gpurig.jobs.check_environment import check_distributions, installed_torch
-from gpurig.jobs.check_judge import Setting
+from gpurig.jobs.check.environment import check_distributions, installed_torch
+from gpurig.jobs.check.judge import Setting
 from gpurig.model.errors import InputError
 from gpurig.model.findings import Finding
 from gpurig.model.needs import Needs

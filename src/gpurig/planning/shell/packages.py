@@ -43,7 +43,7 @@ def _from_file(action: InstallPackages) -> list[str]:
         return []
     return [
         "folder=$(mktemp -d) && trap 'rm -rf \"$folder\" ${GPURIG_WORK:-}' EXIT",
-        f'fetch_url {quote(action.url)} >"$folder/package.deb"',
+        f'fetch_url {quote(action.url)} "$folder/package.deb"',
         f'[ "$(sha256sum <"$folder/package.deb" | cut -c -64)" = {quote(action.sha256)} ] ||',
         "  stop_with 7 download-failed 'The package does not have the expected hash.' 'Check the mirror.'",
         'specs="$specs $folder/package.deb"',

@@ -43,7 +43,7 @@ def _apt_repository(action: AddRepository, url: str) -> Lowered:
     holds = " && ".join(f"file_holds {quote(path, text)}" for path, text in texts.items())
     do = [
         *_fetch_key(action),
-        f'binary_key "$fetched" | put_file {quote(key)} 644',
+        f'binary_key "$folder/key" | put_file {quote(key)} 644',
         *login,
         *(f"write_file {quote(path, '644', text)}" for path, text in reversed(texts.items())),
         f"try_sources {quote(sources)}",
@@ -71,7 +71,7 @@ def _rpm_repository(action: AddRepository, url: str) -> Lowered:
     text = f"[{name}]\nname={name}\nbaseurl={url}\nenabled=1\ngpgcheck=1\ngpgkey=file://{key}\npriority={priority}"
     text += "\nautorefresh=1" if action.manager == "zypper" else ""
     do = [
-        *([*_fetch_key(action), f'put_file {quote(key)} 644 <"$fetched"'] if fetched else []),
+        *([*_fetch_key(action), f'put_file {quote(key)} 644 <"$folder/key"'] if fetched else []),
         f"import_key {quote(key)}",
         f"write_file {quote(path, '600' if urlsplit(url).username else '644', text)}",
         f"try_repository {quote(name, path)}",
@@ -90,8 +90,8 @@ def _rpm_repository(action: AddRepository, url: str) -> Lowered:
 
 def _fetch_key(action: AddRepository) -> list[str]:
     return [
-        "fetched=$(mktemp) && trap 'rm -rf \"$fetched\" ${GPURIG_WORK:-}' EXIT",
-        f'fetch_url {quote(action.key)} >"$fetched"',
+        "folder=$(mktemp -d) && trap 'rm -rf \"$folder\" ${GPURIG_WORK:-}' EXIT",
+        f'fetch_url {quote(action.key)} "$folder/key"',
     ]
 
 

@@ -28,14 +28,20 @@ matches_any() (
   return 1
 )
 
+# fetch_url URL FILE, in a folder that only root can enter. A small Debian or Ubuntu has neither curl nor wget, but apt can download.
 fetch_url() {
   if [ -n "${DOWNLOAD:-}" ]; then
-    printf '%s\n' "$DOWNLOAD" | base64 -d
+    printf '%s\n' "$DOWNLOAD" | base64 -d >"$2"
   elif command -v curl >/dev/null; then
-    curl -fsSL --retry 3 "$1"
+    curl -fsSL --retry 3 -o "$2" "$1"
+  elif command -v wget >/dev/null; then
+    wget -qO "$2" "$1"
+  elif [ -x /usr/lib/apt/apt-helper ]; then
+    /usr/lib/apt/apt-helper -qq -o APT::Sandbox::User=root download-file "$1" "$2"
   else
-    wget -qO- "$1"
-  fi
+    stop_with 7 download-failed 'This system has nothing to download with.' 'Install curl, then run this again.'
+  fi || stop_with 7 download-failed "Cannot download ${1##*/}." \
+    'Check the network, any mirror, and that ca-certificates is installed.'
 }
 
 # Whoever asked. Nothing for root, who needs no groups, or for an account that this system lacks.

@@ -44,7 +44,7 @@ def lay_out_tool(folder: Path, target: Platform, sources: Sources) -> None:
     listing.unlink()
     if not result.ok:
         raise failure(result, "gather gpurig's own dependencies")
-    shutil.copytree(Path(__file__).parents[1], site_packages / "gpurig", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(Path(__file__).parents[2], site_packages / "gpurig", ignore=shutil.ignore_patterns("__pycache__"))
     info = site_packages / f"gpurig-{own.version}.dist-info"
     info.mkdir()
     (info / "METADATA").write_text(own.read_text("METADATA") or "", encoding="utf-8")

@@ -11,7 +11,7 @@ from typing import IO
 
 from gpurig.host.folders import cache_folder
 from gpurig.installers.downloads import cached_path
-from gpurig.jobs.bundle import MANIFEST, SYSTEM, files_of, member_of
+from gpurig.jobs.bundle.writing import MANIFEST, SYSTEM, files_of, member_of
 from gpurig.jobs.saved_plan import SavedPlan, decoded
 from gpurig.model.errors import InputError, NetworkError, StepError
 from gpurig.net.download import file_sha256

@@ -8,8 +8,8 @@ from packaging.version import Version
 
 from gpurig.catalog.load import DATA, measured
 from gpurig.catalog.projects import parent_of, projects
-from gpurig.jobs.check_judge import Setting
-from gpurig.jobs.check_tags import glibc_refusal, named_pythons, suits_platform, suits_python
+from gpurig.jobs.check.judge import Setting
+from gpurig.jobs.check.tags import glibc_refusal, named_pythons, suits_platform, suits_python
 from gpurig.model.errors import InputError, NetworkError, NothingFitsError
 from gpurig.model.rows import IndexFile
 from gpurig.model.sources import UPSTREAM, Sources

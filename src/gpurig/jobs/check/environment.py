@@ -11,8 +11,8 @@ from gpurig.binary.summary import may_be_elf
 from gpurig.binary.targets import kpack_targets, rocblas_targets
 from gpurig.catalog.projects import framework_of
 from gpurig.host.environment import Distribution, Environment
-from gpurig.jobs.check_judge import Checked, Setting, judge
-from gpurig.jobs.check_read import Say
+from gpurig.jobs.check.judge import Checked, Setting, judge
+from gpurig.jobs.check.read import Say
 from gpurig.model.errors import InputError
 
 # A vendor's runtime libraries serve a framework, which calls only those that suit the GPU: cuSPARSELt starts at

@@ -11,12 +11,12 @@ from packaging.version import Version
 from gpurig.binary.folder import read_folder, read_installed
 from gpurig.fit.verdict import PTX_ONLY, add_up
 from gpurig.host.environment import Environment
-from gpurig.jobs.check_environment import check_distributions, installed_torch
-from gpurig.jobs.check_file import PACKAGE_SUFFIXES, check_link, check_release
-from gpurig.jobs.check_index import parse_requirement, release_of
-from gpurig.jobs.check_judge import Checked, Setting, judge
-from gpurig.jobs.check_read import Say, read_link, silently
-from gpurig.jobs.check_tags import suits_platform, suits_python
+from gpurig.jobs.check.environment import check_distributions, installed_torch
+from gpurig.jobs.check.file import PACKAGE_SUFFIXES, check_link, check_release
+from gpurig.jobs.check.index import parse_requirement, release_of
+from gpurig.jobs.check.judge import Checked, Setting, judge
+from gpurig.jobs.check.read import Say, read_link, silently
+from gpurig.jobs.check.tags import suits_platform, suits_python
 from gpurig.model.errors import InputError
 from gpurig.model.findings import Report, Verdict
 from gpurig.model.machine import Machine

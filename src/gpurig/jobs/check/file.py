@@ -6,10 +6,10 @@ from packaging.requirements import Requirement
 from gpurig.binary.metadata import Package
 from gpurig.binary.targets import kpack_targets
 from gpurig.fit.verdict import add_up, doubt
-from gpurig.jobs.check_index import best_wheel, catalog_rows, releases_matching
-from gpurig.jobs.check_judge import Checked, Setting, judge
-from gpurig.jobs.check_read import CONDA_SUFFIXES, Say, read_link
-from gpurig.jobs.check_tags import named_pythons, suits_platform
+from gpurig.jobs.check.index import best_wheel, catalog_rows, releases_matching
+from gpurig.jobs.check.judge import Checked, Setting, judge
+from gpurig.jobs.check.read import CONDA_SUFFIXES, Say, read_link
+from gpurig.jobs.check.tags import named_pythons, suits_platform
 from gpurig.model.errors import InputError
 from gpurig.model.findings import Finding
 from gpurig.model.sources import Sources

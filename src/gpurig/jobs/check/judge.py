@@ -13,7 +13,7 @@ from gpurig.catalog.projects import framework_of, parent_of
 from gpurig.fit import fit
 from gpurig.fit.driver import driver_findings
 from gpurig.fit.verdict import add_up, doubt
-from gpurig.jobs.check_tags import name_findings
+from gpurig.jobs.check.tags import name_findings
 from gpurig.model.findings import Finding, Verdict, errors
 from gpurig.model.machine import Gpu, Machine
 from gpurig.model.needs import VENDOR_OF, Needs

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from gpurig.installers.downloads import fetch
 from gpurig.installers.hashing import hashed_wheel
 from gpurig.installers.pythons import conda_python
-from gpurig.jobs.bundled_tool import lay_out_tool
+from gpurig.jobs.bundle.system import gather
+from gpurig.jobs.bundle.tool import lay_out_tool
 from gpurig.jobs.planner import Planner
 from gpurig.jobs.saved_plan import SavedPlan, encoded, saved
-from gpurig.jobs.system_bundle import gather
 from gpurig.model.actions import Configure, CreateVenv, InstallConda, InstallWheels, Locked
 from gpurig.model.errors import InputError, StepError
 from gpurig.model.plan import Plan

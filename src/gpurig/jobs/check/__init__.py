@@ -1,0 +1,1 @@
+"""Will this run here? The binaries answer."""
