@@ -170,6 +170,22 @@ def test_ld_library_path_beats_runpath_but_not_rpath(
         assert f"Take {system.parent} out of LD_LIBRARY_PATH" in said(answer) and ".bashrc, line 2" in said(answer)
 
 
+@pytest.mark.system
+def test_a_library_made_for_a_newer_libstdcxx(env: Path, site: Path) -> None:
+    Path("versions").write_text("GLIBCXX_3.4.99 { added; };")
+    newer = library(env.parent / "newer/libstdc++.so.6", "int added;", "-Wl,--version-script=versions")
+    extension = library(site / "torch/lib/libtorch.so", "extern int added; int f(void) { return added; }", newer)
+    torch(site, f"import ctypes; ctypes.CDLL({str(extension)!r})")
+    answer = doctor("--env", env)
+    assert complaints(answer) == [("error", "libstdcxx-too-old")] and "3.4.99" in said(answer)
+
+
+def test_a_stack_that_glibc_refuses(env: Path, site: Path) -> None:
+    refusal = "libtorch_cpu.so: cannot enable executable stack as shared object requires: Invalid argument"
+    torch(site, f"raise ImportError({refusal!r})")
+    assert complaints(doctor("--env", env)) == [("error", "executable-stack")]
+
+
 def record(env: Path, **fields: object) -> None:
     (env / RECORD).parent.mkdir()
     (env / RECORD).write_bytes(msgspec.json.encode(Record(**fields)))

@@ -31,6 +31,18 @@ def test_help_has_examples_and_fits_80_columns(name):
     assert max(map(len, text.splitlines())) <= 80
 
 
+def test_no_command_is_cut_short_in_the_list():
+    assert "...\n" not in gpurig("--help", COLUMNS="80").stdout.partition("Commands:")[2]
+
+
+def test_a_plan_says_that_it_compiles_and_what_it_turned_down(tmp_path):
+    machine = machine_file(tmp_path / "m.json", "RX 570", system="jammy")
+    said = gpurig("plan", "torch", "--machine", machine, "--offline").stdout
+    assert ", compiled from source, is the best build" in said
+    assert re.search(r"Not .*torch .*: .*ROCm 7 and later rejects the card, or the like\.\n", said)
+    assert "`gpurig resume` goes on\n" in said
+
+
 def test_a_mistyped_command_or_option_gets_a_suggestion():
     assert "Did you mean install?" in gpurig("instal", code=2).stderr
     assert "--machine" in gpurig("plan", "--machien", "x", code=2).stderr

@@ -7,11 +7,13 @@ from itertools import groupby
 from gpurig.cli import machine_view, output
 from gpurig.model.findings import Finding
 from gpurig.model.machine import Machine
-from gpurig.model.plan import Judged, Plan
+from gpurig.model.plan import Judged, Plan, Step
+from gpurig.model.system_actions import LogInAgain, Reboot
 from gpurig.model.verification import DeviceResult
 from gpurig.model.versions import number
 
 _MOST_REASONS = 4
+_LONGEST_PAIR = 160  # characters of two reasons that share a line
 
 
 def print_plan(plan: Plan, machine: Machine | None, *, verbose: bool = False, err: bool = False) -> None:
@@ -22,11 +24,7 @@ def print_plan(plan: Plan, machine: Machine | None, *, verbose: bool = False, er
         say(machine_view.headline(machine))
         say()
     if plan.packages:
-        first = plan.packages[0]
-        say(
-            f"{first.name} {first.version}+{first.variant} is the best build for this machine.",
-            bold=True,
-        )
+        say(_verdict(plan), bold=True)
     reasons = _reasons(plan, verbose)
     for line in reasons if verbose else reasons[:_MOST_REASONS]:
         say(line, 2)
@@ -35,7 +33,7 @@ def print_plan(plan: Plan, machine: Machine | None, *, verbose: bool = False, er
     if plan.steps:
         say()
     for position, step in enumerate(plan.steps, 1):
-        say(f"{position}. {step.summary}{f' [root; undo: {step.undo}]' if step.root else ''}", 2)
+        say(f"{position}. {step.summary}{_stakes(step)}", 2)
         for line in step.advice if verbose or step.action is None else ():
             say(line, 7)
     if shown := [
@@ -43,6 +41,18 @@ def print_plan(plan: Plan, machine: Machine | None, *, verbose: bool = False, er
     ]:
         say()
         output.print_findings(shown, err=err)
+
+
+def _verdict(plan: Plan) -> str:
+    first = plan.packages[0]
+    compiled = any(build.name == first.name for build in plan.builds)
+    origin = ", compiled from source," if compiled else " from conda-forge" if plan.route == "conda" else ""
+    return f"{first.name} {first.version}+{first.variant}{origin} is the best build for this machine."
+
+
+def _stakes(step: Step) -> str:
+    only_waits = isinstance(step.action, Reboot | LogInAgain)
+    return f" [root; undo: {step.undo}]" if step.root and not only_waits else ""
 
 
 def _reasons(plan: Plan, verbose: bool) -> list[str]:
@@ -62,7 +72,10 @@ def _reasons(plan: Plan, verbose: bool) -> list[str]:
         builds = list(run)
         span = builds[0].version if len(builds) == 1 else f"{builds[-1].version} to {builds[0].version}"
         reasons = list(dict.fromkeys(_mid_sentence(build.reasons[0]) for build in builds))
-        lines.append(f"Not {name} {span}: {', or '.join(reasons[:2])}{', or the like' if reasons[2:] else ''}.")
+        shown = reasons[:2] if len("".join(reasons[:2])) <= _LONGEST_PAIR else reasons[:1]
+        # The chosen release may be among these, by another route.
+        kind = "the wheel of " if plan.route != "wheel" and all(build.route == "wheel" for build in builds) else ""
+        lines.append(f"Not {kind}{name} {span}: {', or '.join(shown)}{'' if shown == reasons else ', or the like'}.")
     return lines
 
 

@@ -9,7 +9,7 @@ import click
 from gpurig.cli import options, output, request_options
 
 
-@click.command("bundle")
+@click.command("bundle", short_help="Gather all that a machine without a network needs.")
 @request_options.specs
 @click.option("--out", required=True, metavar="FILE", type=click.Path(path_type=Path), help="The tar file to write.")
 @options.yes

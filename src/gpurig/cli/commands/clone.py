@@ -8,7 +8,7 @@ from gpurig.cli import options, request_options
 from gpurig.model.errors import InputError
 
 
-@click.command("clone")
+@click.command("clone", short_help="Recreate an environment, perhaps with another Python.")
 @click.argument("source")
 @request_options.narrowing
 @request_options.timeout

@@ -3,7 +3,7 @@
 import click
 
 
-@click.command("completion")
+@click.command("completion", short_help="Print a shell's completion script.")
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"], False))
 @click.pass_context
 def command(context: click.Context, shell: str) -> None:

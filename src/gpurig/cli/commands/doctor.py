@@ -15,7 +15,7 @@ from gpurig.model.findings import Finding, errors
 _DEBUG_LINES = 8
 
 
-@click.command("doctor")
+@click.command("doctor", short_help="Say what is wrong here, the root cause first.")
 @click.option("--fix", is_flag=True, help="Mend what can be mended: shown, confirmed and undoable.")
 @click.option(
     "--report",

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _CHOOSING = ("specs", "files", "python", "device", "gpus", "route", "blas", "refresh")
 
 
-@click.command("install")
+@click.command("install", short_help="Choose the build that fits, install it, and prove it.")
 @request_options.specs
 @click.option(
     "--plan", "plan_file", metavar="FILE", type=click.Path(path_type=Path), help="Replay a plan from `plan --out`."

@@ -9,7 +9,7 @@ from gpurig.cli import output
 FORMATS = {"machine": "machine.Machine", "plan": "plan.Plan", "findings": "findings.Report"}
 
 
-@click.command("schema")
+@click.command("schema", short_help="Print the JSON Schema of a file format.")
 @click.argument("name", type=click.Choice(list(FORMATS), False))
 def command(name: str) -> None:
     """Print the JSON Schema of a machine file, a plan or a list of findings.

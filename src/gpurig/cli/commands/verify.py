@@ -9,7 +9,7 @@ from gpurig.model.errors import VerificationError
 from gpurig.model.needs import Device
 
 
-@click.command("verify")
+@click.command("verify", short_help="Compute on every GPU, and compare with the CPU.")
 @options.env
 @options.machine
 @request_options.device
