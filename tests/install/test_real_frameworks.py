@@ -11,8 +11,8 @@ pytestmark = pytest.mark.network
 
 # Each is run at the environment's start-up, and spoils one thing in the real JAX.
 SPOILERS = {
-    "wrong-result": "import jax.lax as l; real = l.conv_general_dilated; "
-    "l.conv_general_dilated = lambda *a, **k: real(*a, **k) * 1.1",
+    "wrong-result": "import jax.lax as l; "
+    "l.conv_general_dilated = lambda *a, real=l.conv_general_dilated, **k: real(*a, **k) * 1.1",
     "computation-failed": "import jax, os; jax.grad = lambda f: os.abort()",
 }
 
