@@ -74,6 +74,7 @@ def node(number: int, gpus: int = 1) -> str:
 
 
 def starting(runs: int) -> None:
+    """These are short and close, so they get five times the runs."""
     Path("node.json").write_text(node(0))
     torchruntime, cuda_doctor = ["peers/bin/torchruntime", "info"], ["peers/bin/cuda-doctor", "diagnose"]
     for ours, theirs, target in (
@@ -81,7 +82,7 @@ def starting(runs: int) -> None:
         ("plan torch --json", torchruntime, "at most 1.5"),
         ("doctor", cuda_doctor, "at most 0.5"),
     ):
-        mine, other = in_turns(runs, lambda: cost(["own/bin/gpurig", *ours.split()]), lambda: cost(theirs))  # noqa: B023
+        mine, other = in_turns(5 * runs, lambda: cost(["own/bin/gpurig", *ours.split()]), lambda: cost(theirs))  # noqa: B023
         row(f"`{ours}`", mine, f"`{Path(theirs[0]).name} {theirs[1]}`", other, target)
 
 

@@ -124,6 +124,11 @@ def test_installed_outside_the_checkout_it_runs_its_main_job(tmp_path, source):
     uv("pip", "install", "--python", "./tool", next(tmp_path.glob("dist/*.whl"), f"git+{PROJECT.as_uri()}"))
     command = ["tool/bin/gpurig", "install", "jax", "--device", "cpu", "--python", PYTHON, "--yes"]
     assert "works on the CPU" in subprocess.check_output(command, cwd=tmp_path, text=True)
+    # The wheel reads the catalog from its JSON copies.
+    data = next(tmp_path.glob("tool/lib/*/site-packages/gpurig/catalog/data"))
+    assert len(list(data.rglob("*.toml.json"))) == len(list(data.rglob("*.toml")))
+    plan = ["plan", "torch", "--all", "--offline", "--machine", machine_file(tmp_path / "m.json", "T4"), "--json"]
+    assert json.loads(subprocess.check_output(["tool/bin/gpurig", *plan], cwd=tmp_path)) == gpurig(*plan).json
     shutil.rmtree(tmp_path)
 
 

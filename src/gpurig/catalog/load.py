@@ -1,6 +1,5 @@
 """Read the catalog's files."""
 
-import tomllib
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
@@ -20,6 +19,11 @@ def curated(name: str, shape: type[T]) -> T:
 
 @cache
 def _document(name: str) -> dict[str, object]:
+    """A wheel holds a JSON copy of each table (tools/wheel_hook.py), which reads many times faster."""
+    if (copy := DATA / f"{name}.toml.json").exists():
+        return msgspec.json.decode(copy.read_bytes(), type=dict[str, object])
+    import tomllib
+
     return tomllib.loads((DATA / f"{name}.toml").read_text(encoding="utf-8"))
 
 

@@ -2,9 +2,7 @@
 
 import os
 import re
-import shutil
 import sys
-import textwrap
 from collections.abc import Iterable
 
 import click
@@ -22,15 +20,24 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def say(text: str = "", *, indent: int = 0, err: bool = False, bold: bool = False, colour: str | None = None) -> None:
     """Print a paragraph, wrapped where it goes to a terminal. Words, paths and URLs are never split."""
     terminal = (sys.stderr if err else sys.stdout).isatty()
-    width = min(shutil.get_terminal_size().columns, 110) if terminal else 0
     for line in _CONTROL.sub("", redact(text)).split("\n"):
         shown = " " * indent + line if line else ""
-        if width and len(shown) > width:
-            hang = " " * (len(shown) - len(shown.lstrip()) + (3 if re.match(r" *\d\. ", shown) else 2))
-            shown = textwrap.fill(shown, width, subsequent_indent=hang, break_long_words=False, break_on_hyphens=False)
+        if terminal:
+            shown = _wrapped(shown)
         if (bold or colour) and not os.environ.get("NO_COLOR"):
             shown = click.style(shown, fg=colour, bold=bold)
         click.echo(shown, err=err)
+
+
+def _wrapped(line: str) -> str:
+    import shutil
+    import textwrap
+
+    width = min(shutil.get_terminal_size().columns, 110)
+    if len(line) <= width:
+        return line
+    hang = " " * (len(line) - len(line.lstrip()) + (3 if re.match(r" *\d\. ", line) else 2))
+    return textwrap.fill(line, width, subsequent_indent=hang, break_long_words=False, break_on_hyphens=False)
 
 
 def progress(text: str) -> None:

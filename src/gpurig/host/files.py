@@ -44,7 +44,7 @@ class Files:
                 done = done[:-1] if part == ".." else done
                 continue
             try:
-                target = os.readlink("/".join((str(self.root), *done, part)))  # noqa: PTH115 - pathlib is 3x slower
+                target = os.readlink("/".join((str(self.root), *done, part)))
             except OSError:
                 done.append(part)
                 continue
@@ -56,11 +56,14 @@ class Files:
 
     def locate(self, path: str) -> Path:
         """Where this process finds the file."""
-        return Path(path) if self.live else self.root / self.real(path).lstrip("/")
+        return Path(self._at(path))
+
+    def _at(self, path: str) -> str:
+        return path if self.live else f"{self.root}{self.real(path)}"
 
     def status(self, path: str) -> os.stat_result | Miss:
         try:
-            return self.locate(path).stat()
+            return os.stat(self._at(path))
         except OSError as error:
             return _miss(error)
 
@@ -71,15 +74,15 @@ class Files:
 
     def permits(self, path: str, mode: int) -> bool:
         """`os.access` for this process, which counts ACLs and only the groups that are active now."""
-        return os.access(self.locate(path), mode)
+        return os.access(self._at(path), mode)
 
     def data(self, path: str, limit: int = _TEXT_LIMIT) -> bytes | Miss:
         """The first `limit` bytes. Only regular files are opened: a pipe could hang us, and a device could act."""
         try:
-            located = self.locate(path)
-            if not stat.S_ISREG(located.stat().st_mode):
+            located = self._at(path)
+            if not stat.S_ISREG(os.stat(located).st_mode):
                 return Miss.UNREADABLE
-            with located.open("rb") as file:
+            with open(located, "rb") as file:
                 return file.read(limit)
         except OSError as error:
             return _miss(error)
@@ -89,9 +92,10 @@ class Files:
         data = self.data(path, limit)
         return data if isinstance(data, Miss) else data.decode(errors="replace").strip()
 
-    def names(self, folder: str) -> list[str] | Miss:
+    def names(self, folder: str, starting: str = "") -> list[str] | Miss:
         try:
-            return sorted(os.listdir(self.locate(folder)))  # noqa: PTH208 - names, not paths
+            listed = os.listdir(self._at(folder))
+            return sorted([name for name in listed if name.startswith(starting)] if starting else listed)
         except OSError as error:
             return _miss(error)
 

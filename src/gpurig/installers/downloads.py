@@ -35,6 +35,12 @@ def on_disk(file: Locked, sources: Sources) -> Path | None:
     return next((copy for copy in copies if copy.is_file() and file_sha256(copy) == file.sha256), None)
 
 
+def at_its_local_address(file: Locked) -> Path | None:
+    """The file of an index on this disk, if it has the hash that the index states."""
+    path = local_path(file.url)
+    return path if path and file.sha256 and path.is_file() and file_sha256(path) == file.sha256 else None
+
+
 def fetch(files: Sequence[Locked], sources: Sources) -> list[Path]:
     """Each must have a hash. What a failure leaves half done, the next call goes on with."""
     stopped = Event()

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpurig.catalog.gpus import complete
 from gpurig.host.files import Files
 from gpurig.model.errors import InputError
 from gpurig.model.machine import Machine
@@ -17,8 +16,10 @@ def load_machine(machine_files: Sequence[Path] = (), root: Path | None = None) -
     machine = _described(machine_files) if machine_files else Machine()
     if root or not machine_files:
         machine = filled(machine, _probed(root))
-    if machine.gpus is None:
+    if not machine.gpus:
         return machine
+    from gpurig.catalog.gpus import complete
+
     return replace(machine, gpus=tuple(complete(gpu, machine.nvidia_version) for gpu in machine.gpus))
 
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gpurig.catalog.projects import framework_of, projects
 from gpurig.host.environment import Environment
 from gpurig.host.folders import cache_folder
-from gpurig.installers.downloads import on_disk
+from gpurig.installers.downloads import at_its_local_address, on_disk
 from gpurig.model.actions import Locked
 from gpurig.model.errors import GpurigError, InputError, StepError
 from gpurig.model.findings import Finding, errors
@@ -82,7 +82,7 @@ def native_warnings(files: Sequence[Locked], machine: Machine, python: str | Non
         from gpurig.jobs.check.read import read_link
         from gpurig.net.simple import Link
 
-        copy = on_disk(file, sources)
+        copy = on_disk(file, sources) or at_its_local_address(file)
         link = Link(
             filename=file.filename, url=copy.as_uri() if copy else sources.with_password(file.url), sha256=file.sha256
         )

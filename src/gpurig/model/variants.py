@@ -1,6 +1,7 @@
 """Variant names: "cpu", "cu126", "rocm6.3"."""
 
 import re
+from functools import cache
 
 from gpurig.model.needs import Device, Needs
 from gpurig.model.versions import number, short
@@ -10,6 +11,7 @@ def device_of(variant: str) -> Device:
     return "rocm" if variant.startswith("rocm") else "cuda" if variant.startswith("cu") else "cpu"
 
 
+@cache
 def toolkit_of(variant: str) -> str | None:
     """cu126 is CUDA 12.6 and cu92 is 9.2; cu12 names only the major version."""
     if variant.startswith("rocm"):

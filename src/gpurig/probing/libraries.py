@@ -26,7 +26,7 @@ class Libraries:
         multiarch = files.glob("/usr/lib/*-linux-gnu*") + files.glob("/lib/*-linux-gnu*")
         folders = (*self._configured("/etc/ld.so.conf"), *multiarch, "/usr/lib64", "/lib64", "/usr/lib", "/lib")
         self.folders = list(dict.fromkeys(files.real(folder) for folder in folders if files.exists(folder)))
-        self._names: dict[str, list[str]] = {}
+        self._names: dict[str, str] = {}  # each folder's thousands, joined for a quick search
 
     def _configured(self, path: str, depth: int = 0) -> Iterator[str]:
         for line in (self.files.text(path) or "").splitlines():
@@ -49,10 +49,8 @@ class Libraries:
         """From the file's name: "libcudnn" gives "9.3.0" for libcudnn.so.9.3.0. The newest in the first folder."""
         for folder in self.folders if folders is None else folders:
             if folder not in self._names:
-                self._names[folder] = self.files.names(folder) or []
-            endings = (
-                name.removeprefix(f"{stem}.so.") for name in self._names[folder] if name.startswith(f"{stem}.so.")
-            )
+                self._names[folder] = "/".join(["", *(self.files.names(folder) or ())])
+            endings = [rest.partition("/")[0] for rest in self._names[folder].split(f"/{stem}.so.")[1:]]
             present = [
                 ending for ending in endings if number(ending) and self.files.exists(f"{folder}/{stem}.so.{ending}")
             ]
@@ -61,6 +59,11 @@ class Libraries:
         return None
 
 
-def highest_symbol_version(content: bytes, family: str) -> str | None:
-    found = re.findall(family.encode() + rb"_(\d{1,4}(?:\.\d{1,4})+)\0", content)
-    return max((version.decode() for version in found), key=number, default=None)
+def cxx_versions(libstdcxx: bytes) -> tuple[str | None, str | None]:
+    """Its highest GLIBCXX and CXXABI symbol versions, in one pass."""
+    found = re.findall(rb"CXX(ABI)?_(\d{1,4}(?:\.\d{1,4})+)\0", libstdcxx)
+    glibcxx, cxxabi = (
+        max((version.decode() for family, version in found if family == wanted), key=number, default=None)
+        for wanted in (b"", b"ABI")
+    )
+    return glibcxx, cxxabi

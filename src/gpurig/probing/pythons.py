@@ -20,9 +20,9 @@ def read_pythons(files: Files) -> tuple[Python, ...] | None:
         return None
     candidates = (
         files.real(f"{folder}/{name}")
-        for folder in dict.fromkeys(_folders(files))
-        for name in files.names(folder) or ()
-        if name.startswith("python3") and (name == "python3" or _EXECUTABLE.fullmatch(name))
+        for folder in dict.fromkeys(map(files.real, filter(files.exists, _folders(files))))
+        for name in files.names(folder, "python3") or ()
+        if name == "python3" or _EXECUTABLE.fullmatch(name)
     )
     # Before 3.8, python3.6 and python3.6m are two names of one file.
     paths = dict.fromkeys(path[:-1] if path.endswith("m") and files.exists(path[:-1]) else path for path in candidates)

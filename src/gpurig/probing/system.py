@@ -10,7 +10,7 @@ from gpurig.host.files import Files, Miss
 from gpurig.model.machine import Os
 from gpurig.probing import os_release
 from gpurig.probing.installed import bootable
-from gpurig.probing.libraries import Libraries, highest_symbol_version
+from gpurig.probing.libraries import Libraries, cxx_versions
 
 _SECURE_BOOT = "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/.singularity.d", "/var/run/secrets/kubernetes.io")
@@ -20,14 +20,14 @@ _CONTAINER_CGROUP = re.compile(r"/(?:docker|kubepods|libpod|lxc|containerd|ecs|c
 def read_os(files: Files, libraries: Libraries) -> Os:
     release = files.text("/etc/os-release") or files.text("/usr/lib/os-release") or ""
     glibc = _glibc(files, libraries)
-    libstdcxx = libraries.content("libstdc++.so.6")
+    glibcxx, cxxabi = cxx_versions(libraries.content("libstdc++.so.6"))
     return replace(
         os_release.parse(release),
         kernel=_kernel(files),
         glibc=glibc,
         libc="glibc" if glibc else "musl" if files.glob("/lib/ld-musl-*") else None,
-        glibcxx=highest_symbol_version(libstdcxx, "GLIBCXX"),
-        cxxabi=highest_symbol_version(libstdcxx, "CXXABI"),
+        glibcxx=glibcxx,
+        cxxabi=cxxabi,
     )
 
 

@@ -1,7 +1,6 @@
 """Ask the vendors' programs, where sysfs cannot answer. They run in children, because a broken driver hangs them."""
 
 import os
-import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,6 +31,8 @@ class VendorTools(Struct, frozen=True):
         return self._read(["rocminfo"])
 
     def _read(self, argv: Sequence[str]) -> list[View]:
+        import shutil
+
         from gpurig.host.process import run
         from gpurig.probing.pastes import views
 
