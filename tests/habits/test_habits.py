@@ -128,7 +128,8 @@ def test_installed_outside_the_checkout_it_runs_its_main_job(tmp_path, source):
     data = next(tmp_path.glob("tool/lib/*/site-packages/gpurig/catalog/data"))
     assert len(list(data.rglob("*.toml.json"))) == len(list(data.rglob("*.toml")))
     plan = ["plan", "torch", "--all", "--offline", "--machine", machine_file(tmp_path / "m.json", "T4"), "--json"]
-    assert json.loads(subprocess.check_output(["tool/bin/gpurig", *plan], cwd=tmp_path)) == gpurig(*plan).json
+    from_wheel = subprocess.check_output(["tool/bin/gpurig", *plan], cwd=tmp_path)
+    assert json.loads(from_wheel) == gpurig(*plan, cwd=tmp_path).json
     shutil.rmtree(tmp_path)
 
 
