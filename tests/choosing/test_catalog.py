@@ -67,3 +67,8 @@ def test_every_row_is_the_file_that_the_index_serves(project):
 
     served = {link.filename: link.sha256 for link in project_files(None, project, Sources())}
     assert {row.filename: row.sha256 for row in rows(project).files}.items() <= served.items()
+
+
+def test_a_rebuilt_file_takes_the_place_of_the_first():
+    assert releases("torch")["2.10.0"].files["3.12"].filename.startswith("torch-2.10.0-3-cp312")
+    assert releases("torchvision", "aarch64")["0.20.0"].measured("3.10").device == "cpu"  # the first was for CUDA

@@ -1,11 +1,12 @@
 """Installs with real uv, from indexes laid out like PyPI's and PyTorch's."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
 from tests.support.cli import gpurig, python_says, snapshot, versions
-from tests.support.index import FRAMEWORK, PYTHON
+from tests.support.index import FRAMEWORK, PYTHON, wheel
 from tests.support.machines import machine_file
 
 
@@ -154,6 +155,21 @@ def test_community_wheels_are_candidates_and_a_wheel_is_a_spec(indexes, tmp_path
     assert not gpurig("install", folder / name, *cpu).json["changed"]
     gpu = machine_file(tmp_path / "gpu.json", "T4", driver="580.82.07")
     assert gpurig("plan", folder / name, "--machine", gpu, "--json", code=3).causes == ["cpu-only-build"]
+
+
+def test_of_two_builds_of_one_release_the_higher_counts(indexes, tmp_path):
+    (folder := tmp_path / "wheels").mkdir()
+    name, content = wheel(
+        "torch", "2.30.0+cpu", files={"torch/version.py": "__version__ = '2.30.0+cpu'\ncuda = None\nhip = None\n"}
+    )
+    for build in ("", "10-", "9-"):
+        (folder / name.replace("py3-", f"{build}py3-")).write_bytes(content)
+    options = ["--machine", machine_file(tmp_path / "m.json"), "--python", PYTHON, "--json"]
+    for said in (
+        gpurig("plan", "torch", "--find-links", folder, *options).stdout,
+        gpurig("check", "torch==2.30.0", *options, UV_FIND_LINKS=str(folder)).stdout,
+    ):
+        assert set(re.findall(r"cpu-(\w+)-", said)) == {"10"}
 
 
 def test_a_native_package_that_cannot_run_is_warned_of_before_it_is_added(indexes, pascal, tmp_path):

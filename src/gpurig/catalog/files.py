@@ -11,7 +11,7 @@ from gpurig.catalog.load import measured
 from gpurig.catalog.projects import projects
 from gpurig.model.needs import Needs
 from gpurig.model.rows import IndexFile
-from gpurig.model.versions import number
+from gpurig.model.versions import build_number, number
 
 _LEGACY_MANYLINUX = {"manylinux1": "2.5", "manylinux2010": "2.12", "manylinux2014": "2.17"}
 
@@ -40,10 +40,10 @@ def releases(project: str, arch: str = "x86_64") -> dict[str, Release]:
 
 def group(files: Iterable[IndexFile], arch: str) -> dict[str, Release]:
     found: dict[str, dict[str, IndexFile]] = {}
-    for file in files:
-        if file.filename.endswith((f"{arch}.whl", "-any.whl", ".tar.gz")):
-            for python in pythons_of(file.filename, file.requires_python):
-                found.setdefault(file.version, {})[python] = file
+    usable = [file for file in files if file.filename.endswith((f"{arch}.whl", "-any.whl", ".tar.gz"))]
+    for file in sorted(usable, key=lambda file: build_number(file.filename)):
+        for python in pythons_of(file.filename, file.requires_python):
+            found.setdefault(file.version, {})[python] = file
     return {
         version: Release(version, min(file.uploaded or "9999-01-01" for file in by_python.values()), by_python)
         for version, by_python in sorted(found.items(), key=lambda item: (number(item[0]), item[0]))

@@ -21,7 +21,7 @@ from gpurig.model.errors import NothingFitsError
 from gpurig.model.offer import VendorIndex
 from gpurig.model.sources import Sources, redact
 from gpurig.model.specifiers import admits, split
-from gpurig.model.versions import number
+from gpurig.model.versions import build_number, number
 
 _PLAIN = re.compile(r"[a-z0-9]([\w.-]*[a-z0-9])? \d+(\.\d+)*((a|b|rc|\.post|\.dev)\d+)*(\+[a-z0-9]+(\.[a-z0-9]+)*)?")
 # The glibc minor versions that uv can resolve for.
@@ -146,11 +146,9 @@ def _locked(package: dict[str, Any], folder: Path) -> Locked:
 
 def _specificity(wheel: dict[str, Any]) -> tuple[object, ...]:
     """uv lists every wheel that suits the platform. Prefer compiled, for this very Python, and the last build."""
-    *start, python, abi, platform = (
-        str(wheel.get("name") or wheel.get("url") or wheel["path"]).rpartition("/")[2].split("-")
-    )
-    build = number(start[2]) if len(start) > 2 else ()
-    return platform != "any.whl", abi.startswith("cp") and not abi.endswith("t"), number(python), build
+    filename = str(wheel.get("name") or wheel.get("url") or wheel["path"]).rpartition("/")[2]
+    python, abi, platform = filename.split("-")[-3:]
+    return platform != "any.whl", abi.startswith("cp") and not abi.endswith("t"), number(python), build_number(filename)
 
 
 def lock_file(files: Iterable[Locked]) -> str:

@@ -13,6 +13,13 @@ def number(version: str) -> tuple[int, ...]:
     return tuple(map(int, found[0].split("."))) if found else ()
 
 
+def build_number(filename: str) -> int:
+    """From a wheel's build tag, or -1. Of two files that differ only in it, installers take the higher."""
+    parts = filename.split("-")
+    found = _LEADING.match(parts[2]) if len(parts) == 6 and filename.endswith(".whl") else None
+    return number(found[0])[0] if found else -1
+
+
 def older(have: str, need: str) -> bool:
     """Whether `have` is surely below `need`. "580" is not below "580.65": its tail is unknown."""
     mine = number(have)

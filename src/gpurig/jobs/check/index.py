@@ -14,7 +14,7 @@ from gpurig.model.errors import InputError, NetworkError, NothingFitsError
 from gpurig.model.rows import IndexFile
 from gpurig.model.sources import UPSTREAM, Sources
 from gpurig.model.variants import local_variant
-from gpurig.model.versions import number, short
+from gpurig.model.versions import build_number, number, short
 from gpurig.model.wording import did_you_mean
 from gpurig.net.http import local_path
 from gpurig.net.simple import Link, flat_files, project_files
@@ -74,6 +74,7 @@ def best_wheel(files: Listed, setting: Setting) -> Link | None:
             any(python in own for python in pythons),
             not link.filename.endswith("-any.whl"),
             [number(python) for python in pythons],
+            build_number(link.filename),
             link.url.startswith("file:"),
         )
 

@@ -15,7 +15,7 @@ from gpurig.model.offer import Companion, Offer
 from gpurig.model.rows import IndexFile
 from gpurig.model.specifiers import admits, demand
 from gpurig.model.variants import local_variant, variant_of
-from gpurig.model.versions import short, within
+from gpurig.model.versions import build_number, short, within
 from gpurig.resolve.offers import wheel_offers
 
 # Its build tag is the key of the build.
@@ -43,6 +43,7 @@ class LocalWheel(Struct, frozen=True):
 
 
 def local_offers(wheels: Sequence[LocalWheel], arch: str) -> Iterator[Offer]:
+    wheels = sorted(wheels, key=lambda wheel: build_number(wheel.file.filename), reverse=True)
     for wheel in wheels:
         if framework := framework_of(wheel.name):
             offer = _offer(framework, wheel, wheels, arch)
