@@ -59,7 +59,7 @@ No row has been [run on a GPU](hardware.md).
 
 def commands() -> Iterator[str]:
     yield from ("# Commands", "", NOTICE, EXITS)
-    root = click.Context(group, info_name="gpurig", terminal_width=100, max_content_width=100)
+    root = click.Context(group, info_name="gpurig", terminal_width=100, max_content_width=100, **group.context_settings)
     for name in COMMANDS:
         command = group.get_command(root, name)
         assert command

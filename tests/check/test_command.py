@@ -185,6 +185,13 @@ def test_urls(check, server, ranges):
     assert check(f"{server.url}/gone.whl")["code"] == 7
 
 
+@pytest.mark.parametrize("suffix", [".conda", ".tar.bz2"])
+def test_a_conda_package_comes_in_one_download(check, server, suffix):
+    server.files[f"/demo-1-0{suffix}"] = conda_package(suffix)
+    assert check(f"{server.url}/demo-1-0{suffix}")["needs"]["sm"] == ["75", "80"]
+    assert [headers.get("Range") for _, headers in server.seen] == ["bytes=0-0", None]
+
+
 def test_an_environment_and_an_extension_against_its_torch(check, tmp_path):
     site = tmp_path / "env/lib/python3.11/site-packages"
     c10 = compiled(PLAIN, "-Wl,-soname,libc10.so")

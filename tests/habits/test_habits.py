@@ -12,9 +12,13 @@ from pathlib import Path
 import generate_reference
 import jsonschema
 import pytest
+from msgspec.structs import replace
 from uv import find_uv_bin
 
 from gpurig.cli.main import COMMANDS
+from gpurig.cli.plan_view import print_plan
+from gpurig.model.environment import Package
+from gpurig.model.plan import Judged, Plan
 from tests.support.cli import COMMAND, gpurig
 from tests.support.index import PYTHON
 from tests.support.loopback import indexes, pascal, server
@@ -41,6 +45,14 @@ def test_a_plan_says_that_it_compiles_and_what_it_turned_down(tmp_path):
     assert ", compiled from source, is the best build" in said
     assert re.search(r"Not .*torch .*: .*ROCm 7 and later rejects the card, or the like\.\n", said)
     assert "`gpurig resume` goes on\n" in said
+
+
+def test_a_plan_never_seems_to_turn_down_the_release_that_it_chose(capsys):
+    torch = Package("torch", "2.5.1", "cu118", "conda-forge")
+    other = Judged(name="torch", version="2.5.1", variant="cu126", index="conda-forge", route="conda", verdict="fails")
+    other = replace(other, causes=("no-matching-wheel",), reasons=("It has no build for Python 3.10.",))
+    print_plan(Plan(route="conda", device="cuda", environment="env", packages=(torch,), rejected=(other,)), None)
+    assert "Not another build of torch 2.5.1: it has no build" in capsys.readouterr().out
 
 
 def test_a_mistyped_command_or_option_gets_a_suggestion():

@@ -73,8 +73,10 @@ def _reasons(plan: Plan, verbose: bool) -> list[str]:
         span = builds[0].version if len(builds) == 1 else f"{builds[-1].version} to {builds[0].version}"
         reasons = list(dict.fromkeys(_mid_sentence(build.reasons[0]) for build in builds))
         shown = reasons[:2] if len("".join(reasons[:2])) <= _LONGEST_PAIR else reasons[:1]
-        # The chosen release may be among these, by another route.
-        kind = "the wheel of " if plan.route != "wheel" and all(build.route == "wheel" for build in builds) else ""
+        # The chosen release may be among these, by another route or in another variant.
+        kind = "another build of " if any(number(build.version) == chosen[name] for build in builds) else ""
+        if plan.route != "wheel" and all(build.route == "wheel" for build in builds):
+            kind = "the wheel of "
         lines.append(f"Not {kind}{name} {span}: {', or '.join(shown)}{'' if shown == reasons else ', or the like'}.")
     return lines
 

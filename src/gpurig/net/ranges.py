@@ -87,8 +87,13 @@ class RangeFile(io.RawIOBase):
 
 
 @contextmanager
-def open_link(link: Link, sources: Sources, say: Callable[[str], None] = lambda _: None) -> Iterator[BinaryIO]:
-    """A seekable file: local, read by Range, or downloaded whole after saying how large it is."""
+def open_link(
+    link: Link, sources: Sources, say: Callable[[str], None] = lambda _: None, *, solid: bool = False
+) -> Iterator[BinaryIO]:
+    """A seekable file: local, read by Range, or downloaded whole after saying how large it is.
+
+    A `solid` file has to be read from end to end, which one download does far faster than many requests.
+    """
     if path := local_path(link.url):
         with _open_local(path) as file:
             yield file
@@ -96,12 +101,14 @@ def open_link(link: Link, sources: Sources, say: Callable[[str], None] = lambda 
     try:
         remote = RangeFile(link.url, sources)
     except NoRangesError as refusal:
-        size = refusal.size or link.size
+        why, size = "The server does not support Range requests", refusal.size or link.size
     else:
-        yield cast(BinaryIO, remote)
-        return
+        if not solid:
+            yield cast(BinaryIO, remote)
+            return
+        why, size = "This format cannot be read in part", remote.size
     amount = f"all {in_words(size)}" if size else "all"
-    say(f"The server does not support Range requests: downloading {amount} of {link.filename}.")
+    say(f"{why}: downloading {amount} of {link.filename}.")
     with tempfile.TemporaryDirectory(prefix="gpurig-") as folder:
         whole = download(link.url, Path(folder) / "package", sources, sha256=link.sha256)
         with whole.open("rb") as file:

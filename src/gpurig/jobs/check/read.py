@@ -39,12 +39,10 @@ def read_link(
     if kept and not thorough:
         with suppress(OSError, msgspec.DecodeError):
             return msgspec.json.decode(kept.read_bytes(), type=Package)
-    with open_link(link, sources, say) as file:
+    with open_link(link, sources, say, solid=link.filename.endswith(CONDA_SUFFIXES)) as file:
         total = file.seek(0, os.SEEK_END)
         remote = isinstance(file, RangeFile)
-        if remote and link.filename.endswith(CONDA_SUFFIXES):
-            say(f"A conda package cannot be read in part: downloading all {size(total)} of {link.filename}.")
-        elif remote:
+        if remote:
             say(f"Reading parts of {link.filename} ({size(total)})")
         budget = REMOTE_BUDGET if remote and not thorough else None
         package = msgspec.structs.replace(_read(file, link.filename, budget), size=total)
