@@ -72,3 +72,9 @@ def test_every_row_is_the_file_that_the_index_serves(project):
 def test_a_rebuilt_file_takes_the_place_of_the_first():
     assert releases("torch")["2.10.0"].files["3.12"].filename.startswith("torch-2.10.0-3-cp312")
     assert releases("torchvision", "aarch64")["0.20.0"].measured("3.10").device == "cpu"  # the first was for CUDA
+
+
+@pytest.mark.parametrize(("version", "variant", "newest"), [("1.7.1", "cu102", "75"), ("1.11.0", "cu112", "86")])
+def test_conda_forges_old_torch_has_ptx_for_maxwell(version, variant, newest):
+    needs = known("torch", version, variant, "conda-forge").needs
+    assert (needs.sm[-1], needs.ptx) == (newest, ("50",))
