@@ -26,6 +26,7 @@ from gpurig.jobs.refresh import listed_rows, with_measurements, with_requirement
 from gpurig.model.errors import GpurigError, InputError
 from gpurig.model.rows import IndexFile, IndexProject
 from gpurig.model.sources import Sources, redact
+from gpurig.model.versions import build_number
 from gpurig.net.ranges import open_link
 from gpurig.net.simple import Link, flat_files, project_files
 
@@ -82,16 +83,17 @@ class Listing:
 
     def unmeasured(self) -> list[tuple[tuple[bool, bool, int], str]]:
         """With their rank: one file of every release before a second of any, and x86_64 first."""
-        seen: Counter[tuple[str, bool]] = Counter()
+        seen: Counter[tuple[str, bool, int]] = Counter()
         waiting, newest_first = [], list(self.rows.values())[::-1]
         for row in sorted(newest_first, key=lambda row: row.needs is None):
             arm = "aarch64" in row.filename
+            kin = row.version, arm, build_number(row.filename)
             # The files of one TensorFlow 1 release differ, so none of them speaks for another.
             alone = self.name.startswith("tensorflow") and row.version.startswith("1.")
             if row.needs is None and row.filename.endswith(".whl"):
-                siblings = seen[row.version, arm]
+                siblings = seen[kin]
                 waiting.append(((siblings > 0 and not alone, arm, siblings), row.filename))
-            seen[row.version, arm] += 1
+            seen[kin] += 1
         return waiting
 
     def read(self, filename: str, sources: Sources, *, measure: bool) -> None:

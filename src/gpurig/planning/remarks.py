@@ -67,7 +67,7 @@ def _assumptions(question: Question, choice: Choice) -> Iterator[str]:
     if any(
         candidate.offer.package.index in ("pytorch", "amd", "conda-forge") for candidate in choice.chosen if choice.gpus
     ):
-        yield "the build's real GPU targets (taken from its maker's build settings, not measured)"
+        yield "the build's real GPU targets (this very file was not measured)"
 
 
 def _age(question: Question) -> Iterator[Finding]:
