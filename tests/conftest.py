@@ -1,4 +1,11 @@
+import signal
+
 import pytest
+
+# A shell's background job starts with these ignored, as does one under nohup, and every child would inherit that.
+for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
 
 @pytest.fixture(autouse=True)
