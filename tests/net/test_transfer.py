@@ -1,13 +1,15 @@
 """Downloads and Range reads over a bad line."""
 
+import fcntl
 import hashlib
 import io
 import random
 import zipfile
+from pathlib import Path
 
 import pytest
 
-from gpurig.model.errors import NetworkError, StepError
+from gpurig.model.errors import BusyError, NetworkError, StepError
 from gpurig.model.sources import Sources
 from gpurig.net import http
 from gpurig.net.download import download
@@ -37,6 +39,39 @@ def test_cuts_resume_for_as_long_as_the_file_grows(server, url, dest, sha256):
     assert server.sent == len(CONTENT)
     assert steps[-1] == (len(CONTENT), len(CONTENT))
     assert list(dest.parent.iterdir()) == [dest]
+
+
+@pytest.fixture
+def other_run(dest):
+    """It holds the lock, and has half of the file."""
+    dest.parent.mkdir()
+    with dest.with_name("f.whl.part").open("wb", buffering=0) as part:
+        fcntl.flock(part, fcntl.LOCK_EX)
+        part.write(CONTENT[:300_000])
+        yield part
+
+
+@pytest.mark.parametrize(("fate", "fetched"), [("finishes", 0), ("dies", 300_000), ("discards", 600_000)])
+def test_another_run_on_the_same_file_is_waited_for(server, url, dest, other_run, fate, fetched):
+    def meanwhile(done, total):
+        if other_run.closed:
+            return
+        if fate == "finishes":
+            other_run.write(CONTENT[300_000:])
+            Path(other_run.name).replace(dest)
+        elif fate == "discards":
+            Path(other_run.name).unlink()
+        other_run.close()
+
+    assert download(url, dest, Sources(), sha256=DIGEST, progress=meanwhile).read_bytes() == CONTENT
+    assert server.sent == fetched
+    assert list(dest.parent.iterdir()) == [dest]
+
+
+def test_a_suspended_run_is_not_waited_for_for_ever(url, dest, other_run, monkeypatch):
+    monkeypatch.setattr("gpurig.net.download.OTHER_RUN_STALL_SECONDS", 0)
+    with pytest.raises(BusyError, match="has stalled"):
+        download(url, dest, Sources(), sha256=DIGEST)
 
 
 @pytest.mark.parametrize("faults", [[429, 503], ["stall"], ["cut", "shift"]])

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import shutil
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
@@ -14,20 +15,26 @@ from gpurig.net.http import FetchError, Response, get, local_path, retrying
 
 Progress = Callable[[int, int | None], None]  # bytes so far, and the total where it is known
 
+OTHER_RUN_STALL_SECONDS = 300.0  # longer than its retries take, so it must be suspended
+
 
 def download(
     url: str, dest: Path, sources: Sources, *, sha256: str | None = None, progress: Progress | None = None
 ) -> Path:
-    """Fetch `url` to `dest`, which appears only when complete. Until then the bytes lie in `dest`.part."""
+    """Fetch `url` to `dest`, which appears only when complete. Until then the bytes lie in `dest`.part.
+
+    Where another run is fetching the same file, this one waits for it.
+    """
     part = dest.with_name(dest.name + ".part")
     try:
-        if sha256 and dest.is_file() and file_sha256(dest) == sha256.lower():
-            return dest
-        dest.parent.mkdir(parents=True, exist_ok=True)
-        with os.fdopen(os.open(part, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644), "r+b") as file:
-            _lock(file, dest)
-            _Transfer(url, file, part, sources, sha256, progress).run()
-            part.replace(dest)
+        while not (sha256 and dest.is_file() and file_sha256(dest) == sha256.lower()):
+            dest.parent.mkdir(parents=True, exist_ok=True)
+            with os.fdopen(os.open(part, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644), "r+b") as file:
+                _lock(file, dest, progress)
+                if _is_still_at(file, part):  # else the other run has finished it, or thrown it away
+                    _Transfer(url, file, part, sources, sha256, progress).run()
+                    part.replace(dest)
+                    break
     except OSError as error:
         raise StepError(
             f"Cannot write {dest}: {error.strerror}.",
@@ -42,13 +49,31 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _lock(file: BinaryIO, dest: Path) -> None:
+def _lock(file: BinaryIO, dest: Path, progress: Progress | None) -> None:
+    """Polls, so that the other run's progress shows and Ctrl-C gets through."""
+    held, since = -1, 0.0
+    while True:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        except BlockingIOError:
+            pass
+        except OSError:
+            return  # a network file system without locks
+        if (size := os.fstat(file.fileno()).st_size) != held:
+            held, since = size, time.monotonic()
+        elif time.monotonic() - since > OTHER_RUN_STALL_SECONDS:
+            raise BusyError(f"Another run is downloading {dest.name}, and has stalled.", "Let it go on, or end it.")
+        if progress:
+            progress(held, None)
+        time.sleep(0.2)
+
+
+def _is_still_at(file: BinaryIO, path: Path) -> bool:
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise BusyError(f"Another run is downloading {dest.name}.", "Wait for it to end.") from None
-    except OSError:
-        pass  # a network file system without locks
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
 
 
 class _Transfer:
