@@ -138,3 +138,10 @@ def test_a_files_facts_win_and_the_root_fills_the_gaps(host, tmp_path):
     (tmp_path / "m.json").write_text('{"os": {"glibc": "2.17"}, "gpus": [{"pci_id": "1002:66af"}]}')
     machine = load_machine([tmp_path / "m.json"], host.path)
     assert (machine.os.glibc, machine.os.codename, [gpu.arch for gpu in machine.gpus]) == ("2.17", "noble", ["gfx906"])
+
+
+def test_only_libstdcxxs_own_symbol_versions_count(image):
+    symbols = b"\0GLIBCXX_3.4.30\0OTHERCXX_9.9\0CXX_8.1\0CXXABI_1.3.13\0CXXABI_TM_1\0"
+    image.write("/usr/lib/x86_64-linux-gnu/libstdc++.so.6", X86_64_ELF + symbols)
+    system = load_machine(root=image.path).os
+    assert (system.glibcxx, system.cxxabi) == ("3.4.30", "1.3.13")

@@ -61,7 +61,8 @@ class Libraries:
 
 def cxx_versions(libstdcxx: bytes) -> tuple[str | None, str | None]:
     """Its highest GLIBCXX and CXXABI symbol versions, in one pass."""
-    found = re.findall(rb"CXX(ABI)?_(\d{1,4}(?:\.\d{1,4})+)\0", libstdcxx)
+    # A pattern that starts with a literal is searched over ten times faster than (GLIBCXX|CXXABI).
+    found = re.findall(rb"CXX(?:(?<=GLIBCXX)|(ABI))_(\d{1,4}(?:\.\d{1,4})+)\0", libstdcxx)
     glibcxx, cxxabi = (
         max((version.decode() for family, version in found if family == wanted), key=number, default=None)
         for wanted in (b"", b"ABI")
