@@ -32,13 +32,17 @@ def on_disk(file: Locked, sources: Sources) -> Path | None:
         return cached
     folders = filter(None, map(local_path, sources.find_links))
     copies = (folder.absolute() / file.filename for folder in folders)
-    return next((copy for copy in copies if copy.is_file() and file_sha256(copy) == file.sha256), None)
+    return next((copy for copy in copies if _is_whole(copy, file)), None)
 
 
 def at_its_local_address(file: Locked) -> Path | None:
     """The file of an index on this disk, if it has the hash that the index states."""
     path = local_path(file.url)
-    return path if path and file.sha256 and path.is_file() and file_sha256(path) == file.sha256 else None
+    return path if path and file.sha256 and _is_whole(path, file) else None
+
+
+def _is_whole(copy: Path, file: Locked) -> bool:
+    return copy.is_file() and file_sha256(copy) == file.sha256
 
 
 def fetch(files: Sequence[Locked], sources: Sources) -> list[Path]:

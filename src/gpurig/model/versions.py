@@ -16,8 +16,8 @@ def number(version: str) -> tuple[int, ...]:
 def build_number(filename: str) -> int:
     """From a wheel's build tag, or -1. Of two files that differ only in it, installers take the higher."""
     parts = filename.split("-")
-    found = _LEADING.match(parts[2]) if len(parts) == 6 and filename.endswith(".whl") else None
-    return number(found[0])[0] if found else -1
+    found = re.match(r"\d+", parts[2]) if len(parts) == 6 and filename.endswith(".whl") else None
+    return int(found[0]) if found else -1
 
 
 def older(have: str, need: str) -> bool:

@@ -41,13 +41,13 @@ def read_link(
             return msgspec.json.decode(kept.read_bytes(), type=Package)
     with open_link(link, sources, say, solid=link.filename.endswith(CONDA_SUFFIXES)) as file:
         total = file.seek(0, os.SEEK_END)
-        remote = isinstance(file, RangeFile)
+        remote = file if isinstance(file, RangeFile) else None
         if remote:
             say(f"Reading parts of {link.filename} ({size(total)})")
         budget = REMOTE_BUDGET if remote and not thorough else None
         package = msgspec.structs.replace(_read(file, link.filename, budget), size=total)
-        if isinstance(file, RangeFile):
-            say(f"Read {size(file.fetched)} ({file.fetched / max(total, 1):.1%}) in {file.requests} requests")
+        if remote:
+            say(f"Read {size(remote.fetched)} ({remote.fetched / max(total, 1):.1%}) in {remote.requests} requests")
     if kept:
         _keep(kept, package)
     return package
