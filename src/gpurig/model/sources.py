@@ -20,7 +20,12 @@ UPSTREAM: dict[str, tuple[str, ...]] = {
 }
 
 _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
-_TOKEN = re.compile(r"(?i)(/t/|[?&](?:token|access_token|key|sig|signature|password)=)[^/&\s]+")
+_QUERY_TOKEN = re.compile(r"(?i)([?&](?:token|access_token|key|sig|signature|password)=)([^/&\s]+)")
+_PATH_TOKEN = re.compile(r"(?i)(/t/)([^/&\s]+)")  # conda's form
+# What stands before /t/ in an address: a scheme, a host, an HTTP library's "url: ", or nothing. Else t is a folder.
+_ADDRESS_START = re.compile(r"(?i)(?:(?<!file)://|url: |(?<![\w/.-])[\w-]+(?:\.[\w-]+)+(?=[:/]|\Z))\S*\Z|(?<!\S)\Z")
+_LONGEST_ADDRESS_START = 2000
+_CLOSERS = "\\\"',;)]}"
 
 
 class Sources(Struct, frozen=True, kw_only=True):
@@ -60,4 +65,16 @@ class Sources(Struct, frozen=True, kw_only=True):
 
 def redact(text: str) -> str:
     """The text without the passwords and tokens of its URLs."""
-    return _TOKEN.sub(r"\1****", _USERINFO.sub("", text))
+    return _PATH_TOKEN.sub(_masked_in_an_address, _QUERY_TOKEN.sub(_masked, _USERINFO.sub("", text)))
+
+
+def _masked_in_an_address(found: re.Match[str]) -> str:
+    start = found.start()
+    is_address = _ADDRESS_START.search(found.string, max(0, start - _LONGEST_ADDRESS_START), start)
+    return _masked(found) if is_address else found[0]
+
+
+def _masked(found: re.Match[str]) -> str:
+    """A closing quote stays, since it belongs to the JSON or the script around the address."""
+    tail = found[2][len(found[2].rstrip(_CLOSERS)) :]
+    return found[1] + "****" + (tail if "'" in tail or '"' in tail else "")
