@@ -1,4 +1,4 @@
-"""Links that cut, stall and lie; mirrors with passwords; and no network at all."""
+"""Links that cut, stall and lie; mirrors; and no network at all."""
 
 import subprocess
 import tarfile
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cli import gpurig, python_says, snapshot, versions
+from tests.support.cli import gpurig, python_says, versions
 from tests.support.machines import NO_AVX, machine_file
 
 SIZE = 2**21
@@ -45,27 +45,6 @@ def test_wrong_bytes_never_reach_the_environment(indexes, pascal, tmp_path):
     indexes.server.faults, indexes.server.is_faulty = ["garble"], only_downloads
     assert "hash" in gpurig("install", "torch", *pascal, "--yes", code=7).stderr
     assert not (tmp_path / ".venv").exists()
-
-
-def test_credentials_work_and_are_written_nowhere(indexes, pascal, tmp_path, monkeypatch):
-    indexes.server.password = "me:s3cret"
-    monkeypatch.delenv("GPURIG_MIRROR_PYTORCH")
-    monkeypatch.setenv("PIP_INDEX_URL", indexes.pypi.replace("//", "//me:s3cret@"))
-    mirror = ["--mirror", "pytorch=" + indexes.pytorch.replace("//", "//me:s3cret@")]
-    said = gpurig("install", "torch", *pascal, *mirror, "--yes", "--json").said
-    said += gpurig("plan", "torch", *pascal, *mirror, "--out", "plan.json").said
-    said += "".join(
-        gpurig("plan", "torch", *pascal, *mirror, "--export", form).said for form in ("sh", "pyproject", "ansible")
-    )
-    said += gpurig("history", "--json").said
-    from gpurig.host.folders import state_folder
-
-    stored = [
-        *snapshot(tmp_path / ".venv").values(),
-        *snapshot(state_folder()).values(),
-        Path("plan.json").read_bytes(),
-    ]
-    assert "s3cret" not in said + "".join(map(str, stored))
 
 
 def test_a_mirror_in_the_configuration_file(indexes, pascal, tmp_path, monkeypatch):

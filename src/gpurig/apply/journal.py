@@ -17,6 +17,7 @@ from msgspec import Struct
 from gpurig.host.folders import state_folder
 from gpurig.model.errors import BusyError, InputError, StepError
 from gpurig.model.plan import Plan
+from gpurig.model.sources import redact_addresses
 from gpurig.model.system_actions import Pause
 
 SCHEMA = 1
@@ -93,7 +94,7 @@ class Journal:
             plan=plan,
             root=str(root.absolute()) if root else None,
         )
-        journal = cls(_folder() / f"{now:%Y%m%d-%H%M%S-%f}.jsonl", opening, msgspec.json.encode(opening))
+        journal = cls(_folder() / f"{now:%Y%m%d-%H%M%S-%f}.jsonl", opening, _encoded(opening))
         journal._append(opening)
         _sync_folder(journal.path.parent)
         return journal
@@ -141,9 +142,13 @@ class Journal:
             # A line that a crash or a full disk cut off announced nothing that happened.
             file.seek(file.read().rfind(b"\n") + 1)
             file.truncate()
-            file.write(msgspec.json.encode(line) + b"\n")
+            file.write(_encoded(line) + b"\n")
             file.flush()
             os.fsync(file.fileno())
+
+
+def _encoded(line: Opening | Entry) -> bytes:
+    return redact_addresses(msgspec.json.encode(line).decode()).encode()
 
 
 def step_error(what: str, error: OSError) -> StepError:

@@ -54,7 +54,7 @@ def located(location: str) -> Source:
     inside = options.get("subdirectory", "")
     if Path(inside).is_absolute() or ".." in Path(inside).parts:
         raise InputError(f"The subdirectory of {redact(location)} is outside of it.", "Give a relative path.")
-    if "://" in address and redact(address) != address and (urlsplit(address).password or "ssh://" not in address):
+    if "://" in address and redact(address) != address:
         fix = "A plan stores its sources, so put the password in ~/.netrc or git's credential helper."
         raise InputError(f"The address {redact(address)} was given with a credential.", fix)
     if address.startswith("git+") or ("://" in address and address.endswith(".git")):

@@ -17,6 +17,7 @@ from gpurig.host.process import run
 from gpurig.model.build import Source
 from gpurig.model.errors import BusyError, InputError
 from gpurig.model.sources import Sources
+from gpurig.net.credentials import restore
 from gpurig.net.download import download, file_sha256
 from gpurig.net.http import local_path
 
@@ -45,7 +46,7 @@ def archive_of(location: str, sha256: str | None, sources: Sources) -> Path:
             raise InputError(f"There is no file or folder {path}.", "Check the path.")
         return path
     place = cache_folder() / "sources" / "archives" / digest(location)
-    return download(sources.with_password(sources.mirrored(location)), place, sources, sha256=sha256)
+    return download(restore(sources.mirrored(location), sources), place, sources, sha256=sha256)
 
 
 def _unpack(source: Source, folder: Path, sources: Sources, say: Say) -> None:

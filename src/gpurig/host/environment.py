@@ -40,7 +40,9 @@ class Distribution(Struct, frozen=True):
         from urllib.parse import unquote
 
         recorded = unquote(self._text("direct_url.json"))
-        return unquote(url).partition("#")[0].rpartition("/")[2].rpartition("@")[2] in recorded if url else not recorded
+        if not url:
+            return not recorded
+        return unquote(url.partition("#")[0].partition("?")[0]).rpartition("/")[2].rpartition("@")[2] in recorded
 
     def _text(self, name: str) -> str:
         try:

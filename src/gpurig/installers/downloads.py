@@ -11,6 +11,8 @@ from gpurig.host.folders import cache_folder
 from gpurig.model.actions import Locked
 from gpurig.model.errors import InputError
 from gpurig.model.sources import Sources
+from gpurig.net.conda_settings import with_channel
+from gpurig.net.credentials import restore
 from gpurig.net.download import Progress, download, file_sha256
 from gpurig.net.http import local_path
 
@@ -48,6 +50,8 @@ def _is_whole(copy: Path, file: Locked) -> bool:
 def fetch(files: Sequence[Locked], sources: Sources) -> list[Path]:
     """Each must have a hash. What a failure leaves half done, the next call goes on with."""
     stopped = Event()
+    if any(file.filename.endswith((".conda", ".tar.bz2")) for file in files):
+        sources = with_channel(sources)
 
     def one(file: Locked) -> Path:
         shown = tracker(file)
@@ -57,7 +61,7 @@ def fetch(files: Sequence[Locked], sources: Sources) -> list[Path]:
                 raise KeyboardInterrupt
             shown(done, total)
 
-        url = sources.with_password(sources.mirrored(file.url))
+        url = restore(sources.mirrored(file.url), sources)
         return on_disk(file, sources) or download(
             url, cached_path(file), sources, sha256=file.sha256, progress=progress
         )

@@ -10,6 +10,7 @@ from gpurig.installers.uv import failure, uv
 from gpurig.model.actions import Locked
 from gpurig.model.errors import InputError
 from gpurig.model.sources import Sources
+from gpurig.net.credentials import restore
 from gpurig.net.download import download, file_sha256
 from gpurig.net.http import local_path
 
@@ -24,7 +25,7 @@ def hashed_wheel(file: Locked, sources: Sources) -> Locked:
     with tempfile.TemporaryDirectory(prefix="gpurig-") as scratch:
         path = local_path(file.url)
         if not (path and path.is_dir()):
-            path = download(sources.with_password(file.url), Path(scratch, file.filename), sources, sha256=file.sha256)
+            path = download(restore(file.url, sources), Path(scratch, file.filename), sources, sha256=file.sha256)
         wheel = path if path.suffix == ".whl" else _built(file, path, Path(scratch, "built"), sources)
         hashed = replace(
             file,

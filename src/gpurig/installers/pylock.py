@@ -19,9 +19,10 @@ from gpurig.installers.uv import failure, uv
 from gpurig.model.actions import Locked, Platform
 from gpurig.model.errors import NothingFitsError
 from gpurig.model.offer import VendorIndex
-from gpurig.model.sources import Sources, redact
+from gpurig.model.sources import Sources
 from gpurig.model.specifiers import admits, split
 from gpurig.model.versions import build_number, number
+from gpurig.net.credentials import restore, withhold
 
 _PLAIN = re.compile(r"[a-z0-9]([\w.-]*[a-z0-9])? \d+(\.\d+)*((a|b|rc|\.post|\.dev)\d+)*(\+[a-z0-9]+(\.[a-z0-9]+)*)?")
 # The glibc minor versions that uv can resolve for.
@@ -68,7 +69,7 @@ def resolve(wanted: Resolution, platform: Platform, sources: Sources) -> tuple[L
 def _compile(wanted: Resolution, platform: Platform, sources: Sources) -> tuple[Locked, ...]:
     with tempfile.TemporaryDirectory(prefix="gpurig-") as name:
         folder = Path(name)
-        (folder / "pyproject.toml").write_text(_project(wanted), encoding="utf-8")
+        (folder / "pyproject.toml").write_text(_project(wanted, sources), encoding="utf-8")
         (folder / "pylock.toml").write_text(_preferences(wanted.installed), encoding="utf-8")
         command: list[str | Path] = ["pip", "compile", folder / "pyproject.toml", "-o", folder / "pylock.toml"]
         for option, lines in (
@@ -78,7 +79,7 @@ def _compile(wanted: Resolution, platform: Platform, sources: Sources) -> tuple[
         ):
             if lines:
                 file = folder / f"{option.strip('-=') or 'requirements'}.txt"
-                file.write_text("\n".join(lines) + "\n", encoding="utf-8")
+                file.write_text(restore("\n".join(lines) + "\n", sources), encoding="utf-8")
                 command.append(f"{option}{file}")
         command += ["--only-binary", ",".join(projects().wheels_only) if wanted.may_build else ":all:"]
         command += ["--python", sys.executable, "--python-version", platform.python, *_platform_option(platform)]
@@ -86,7 +87,7 @@ def _compile(wanted: Resolution, platform: Platform, sources: Sources) -> tuple[
         if not result.ok:
             raise failure(result, "resolve the packages")
         packages = tomllib.loads((folder / "pylock.toml").read_text(encoding="utf-8")).get("packages", [])
-        return tuple(_locked(package, folder) for package in packages)
+        return tuple(_locked(package, folder, sources) for package in packages)
 
 
 def _platform_option(platform: Platform) -> list[str]:
@@ -106,9 +107,9 @@ def _string(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _project(wanted: Resolution) -> str:
+def _project(wanted: Resolution, sources: Sources) -> str:
     lines = ["[project]", 'name = "your-request"', 'version = "0"']
-    lines += [f"dependencies = [{', '.join(map(_string, wanted.requirements))}]"]
+    lines += [f"dependencies = [{', '.join(_string(restore(line, sources)) for line in wanted.requirements)}]"]
     if index := wanted.vendor_index:
         lines += ["[[tool.uv.index]]", 'name = "vendor"', f"url = {_string(index.url)}", "explicit = true"]
         lines += ['format = "flat"'] if index.flat else []
@@ -125,18 +126,18 @@ def _preferences(installed: Mapping[str, str]) -> str:
     return 'lock-version = "1.0"\ncreated-by = "gpurig"\n' + ("".join(entries) or "packages = []\n")
 
 
-def _locked(package: dict[str, Any], folder: Path) -> Locked:
+def _locked(package: dict[str, Any], folder: Path, sources: Sources) -> Locked:
     name, version = package["name"], package.get("version", "")
     if vcs := package.get("vcs"):
         part = f"#subdirectory={vcs['subdirectory']}" if "subdirectory" in vcs else ""
         url = f"{vcs['type']}+{vcs['url']}@{vcs['commit-id']}{part}"
-        return Locked(name=name, version=version, url=url if "ssh://" in url else redact(url), direct=True)
+        return Locked(name=name, version=version, url=withhold(url, sources), direct=True)
     wheels = sorted(package.get("wheels", []), key=_specificity)
     file = wheels[-1] if wheels else package.get("sdist") or package.get("archive") or package["directory"]
     return Locked(
         name=name,
         version=version,
-        url=redact(file["url"]) if "url" in file else (folder / file["path"]).resolve().as_uri(),
+        url=withhold(file["url"], sources) if "url" in file else (folder / file["path"]).resolve().as_uri(),
         sha256=file.get("hashes", {}).get("sha256"),
         size=file.get("size"),
         direct="archive" in package or "directory" in package,

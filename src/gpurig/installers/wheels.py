@@ -17,6 +17,7 @@ from gpurig.model.actions import InstallWheels, Locked
 from gpurig.model.errors import NetworkError, StepError
 from gpurig.model.sources import Sources, redact
 from gpurig.model.specifiers import split
+from gpurig.net.credentials import restore
 from gpurig.net.http import FetchError, reachable
 
 
@@ -157,4 +158,4 @@ def unpack(files: Sequence[Locked], environment: Environment, stage: Path, sourc
 
 def _nearest(file: Locked, sources: Sources) -> Locked:
     copy = on_disk(file, sources)
-    return replace(file, url=copy.absolute().as_uri() if copy else sources.with_password(sources.mirrored(file.url)))
+    return replace(file, url=copy.absolute().as_uri() if copy else restore(sources.mirrored(file.url), sources))

@@ -19,6 +19,7 @@ from gpurig.model.offer import Extension, ExtensionWheel
 from gpurig.model.request import Request
 from gpurig.model.sources import Sources, redact
 from gpurig.model.specifiers import admits, split
+from gpurig.net.credentials import withhold
 from gpurig.net.simple import Link
 from gpurig.resolve.question import Question
 
@@ -111,7 +112,7 @@ def _archive(link: Link, version: str, sources: Sources) -> Source:
     from gpurig.net.download import file_sha256
 
     sha256 = link.sha256 or file_sha256(archive_of(link.url, None, sources))
-    return Source(kind="archive", location=redact(link.url), digest=sha256, version=version)
+    return Source(kind="archive", location=withhold(link.url, sources), digest=sha256, version=version)
 
 
 def _read(link: Link, sources: Sources) -> Iterator[ExtensionWheel]:
@@ -119,5 +120,5 @@ def _read(link: Link, sources: Sources) -> Iterator[ExtensionWheel]:
 
     with suppress(GpurigError):  # a wheel that cannot be read does not match
         needs = needs_of(link.url + (f"#sha256={link.sha256}" if link.sha256 else ""), sources)
-        requirement = f"{link.filename.partition('-')[0]} @ {redact(link.url)}"
+        requirement = f"{link.filename.partition('-')[0]} @ {withhold(link.url, sources)}"
         yield ExtensionWheel(requirement, pythons_of(link.filename), installable(needs, link.filename))

@@ -13,7 +13,8 @@ from gpurig.model.errors import InputError, NetworkError
 from gpurig.model.findings import Finding
 from gpurig.model.offer import Offer
 from gpurig.model.rows import IndexFile
-from gpurig.model.sources import Sources, redact
+from gpurig.model.sources import Sources
+from gpurig.net.credentials import withhold
 from gpurig.net.simple import Link, flat_files, link_to
 from gpurig.resolve.offers import jax, tensorflow, torch
 from gpurig.resolve.offers.local import LocalWheel, local_offers
@@ -36,7 +37,7 @@ def _local_wheels(question: Question, sources: Sources, notes: list[Finding], sa
     for wish in question.wishes.frameworks:
         if wish.wheel:
             link = link_to(wish.wheel)
-            yield _wheel(link, read_link(link, sources, say), wish.wheel)
+            yield _wheel(link, read_link(link, sources, say), withhold(wish.wheel, sources))
     wanted = {wish.framework for wish in question.wishes.frameworks}
     for link in (link for place in question.request.find_links for link in flat_files(place, sources)):
         name = canonical(link.filename.partition("-")[0])
@@ -46,9 +47,8 @@ def _local_wheels(question: Question, sources: Sources, notes: list[Finding], sa
             and not _is_pypis(name, link)
         ):
             try:
-                yield _wheel(
-                    link, read_link(link, sources, say), link.url + (f"#sha256={link.sha256}" if link.sha256 else "")
-                )
+                url = link.url + (f"#sha256={link.sha256}" if link.sha256 else "")
+                yield _wheel(link, read_link(link, sources, say), withhold(url, sources))
             except InputError as error:
                 notes.append(Finding("bad-input", "warning", f"{link.filename} is passed over: {error}"))
 
@@ -61,7 +61,7 @@ def _wheel(link: Link, contents: Contents, url: str) -> LocalWheel:
         requires=contents.requires,
         needs=contents.needs,
     )
-    return LocalWheel(canonical(contents.name), redact(url), row)
+    return LocalWheel(canonical(contents.name), url, row)
 
 
 def _is_pypis(name: str, link: Link) -> bool:

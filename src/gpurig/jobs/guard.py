@@ -9,7 +9,7 @@ from gpurig.export.pins import exact_pin
 from gpurig.model.actions import Configure
 from gpurig.model.choice import Candidate, Choice
 from gpurig.model.plan import Plan
-from gpurig.model.sources import Sources, redact
+from gpurig.model.sources import MASK, Sources, redact
 
 
 def with_guard(plan: Plan, choice: Choice, sources: Sources) -> Plan:
@@ -32,7 +32,7 @@ def _lines(candidate: Candidate, sources: Sources) -> Iterator[str]:
     yield from (f"{name}<0  # it would overwrite {installed_as}" for name in rivals if name != installed_as)
     if index := offer.vendor_index:
         # Pages of links, not a further index: uv would then prefer its stale copies of ordinary packages.
-        # Only those that are known to exist, since uv stops at one that does not.
+        # Only those that are known to exist and need no token, since uv stops at one that it cannot find.
         url = redact(sources.mirrored(index.url))
         pages = [url] if index.flat else [f"{url.rstrip('/')}/{p.distribution or p.name}/" for p in candidate.packages]
-        yield from (f"--find-links {page}" for page in pages)
+        yield from (f"--find-links {page}" for page in pages if MASK not in page)

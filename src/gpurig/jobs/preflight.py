@@ -21,6 +21,7 @@ from gpurig.model.machine import Machine
 from gpurig.model.sources import Sources
 from gpurig.model.specifiers import admits, applies, split
 from gpurig.model.wording import size
+from gpurig.net.credentials import restore
 
 # torch 2.16.0 with its CUDA libraries unpacks to 1.9 times its download, and the download is kept too.
 UNPACKED_RATIO = 3
@@ -55,7 +56,7 @@ def download_size(files: Sequence[Locked], sources: Sources) -> int:
         with suppress(GpurigError, OSError):
             if path := local_path(file.url):
                 return path.stat().st_size
-            with get(sources.with_password(file.url), sources, {"Range": "bytes=0-0"}, timeout=5) as answer:
+            with get(restore(file.url, sources), sources, {"Range": "bytes=0-0"}, timeout=5) as answer:
                 return answer.content_range[1] if answer.content_range else answer.length or 0
         return 0
 
@@ -84,7 +85,7 @@ def native_warnings(files: Sequence[Locked], machine: Machine, python: str | Non
 
         copy = on_disk(file, sources) or at_its_local_address(file)
         link = Link(
-            filename=file.filename, url=copy.as_uri() if copy else sources.with_password(file.url), sha256=file.sha256
+            filename=file.filename, url=copy.as_uri() if copy else restore(file.url, sources), sha256=file.sha256
         )
         try:
             found = errors(

@@ -19,11 +19,16 @@ UPSTREAM: dict[str, tuple[str, ...]] = {
     "github": ("https://github.com",),
 }
 
-_USERINFO = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY_TOKEN = re.compile(r"(?i)([?&](?:token|access_token|key|sig|signature|password)=)([^/&\s]+)")
+MASK = "****"
+ADDRESS = re.compile(r'https?://[^\s"\\#]+')  # up to its fragment, or to the end of its JSON string
+
+_USERINFO = re.compile(r"(?<=://)(?:(?<!ssh://)|(?=[^/\s@]*:))[^/\s]*@")  # ssh's user alone is no secret
+_QUERY_TOKEN = re.compile(r"(?i)([?&](?:[\w-]*(?:token|signature|credential)|key|sig|password)=)([^&#\s]+)")
 _PATH_TOKEN = re.compile(r"(?i)(/t/)([^/&\s]+)")  # conda's form
 # What stands before /t/ in an address: a scheme, a host, an HTTP library's "url: ", or nothing. Else t is a folder.
 _ADDRESS_START = re.compile(r"(?i)(?:(?<!file)://|url: |(?<![\w/.-])[\w-]+(?:\.[\w-]+)+(?=[:/]|\Z))\S*\Z|(?<!\S)\Z")
+# Archives shelve their files by first letter, as in pool/main/t/tzdata.
+_SHELVED = re.compile(r"(?i)/(?:packages|pool|simple)/(?:[^/\s]+/)?t/t\Z")
 _LONGEST_ADDRESS_START = 2000
 _CLOSERS = "\\\"',;)]}"
 
@@ -42,6 +47,7 @@ class Sources(Struct, frozen=True, kw_only=True):
     certificates: str | None = None  # a CA bundle
     proxy: str | None = None  # pip's own setting; the proxy variables are read where they are used
     offline: bool = False
+    withheld: dict[str, str] = {}  # this run's addresses with their credentials, by their redacted form
 
     def mirrored(self, url: str) -> str:
         """A vendor's address, moved to the user's mirror of it."""
@@ -51,30 +57,25 @@ class Sources(Struct, frozen=True, kw_only=True):
                     return mirror.rstrip("/") + url.removeprefix(upstream)
         return url
 
-    def with_password(self, url: str) -> str:
-        """A plan holds no credentials, so a file takes those of the index on its host."""
-        from urllib.parse import urlsplit
-
-        wanted = urlsplit(url)
-        for index in (self.index or "", *self.extra_indexes, *self.find_links, *self.mirrors.values()):
-            parts = urlsplit(index)
-            if parts.username and (parts.scheme, parts.netloc.rpartition("@")[2]) == (wanted.scheme, wanted.netloc):
-                return wanted._replace(netloc=parts.netloc).geturl()
-        return url
-
 
 def redact(text: str) -> str:
     """The text without the passwords and tokens of its URLs."""
     return _PATH_TOKEN.sub(_masked_in_an_address, _QUERY_TOKEN.sub(_masked, _USERINFO.sub("", text)))
 
 
+def redact_addresses(text: str) -> str:
+    """For what gpurig reads back and acts on: only whole addresses change, so that no path can."""
+    return ADDRESS.sub(lambda found: redact(found[0]), text)
+
+
 def _masked_in_an_address(found: re.Match[str]) -> str:
-    start = found.start()
-    is_address = _ADDRESS_START.search(found.string, max(0, start - _LONGEST_ADDRESS_START), start)
-    return _masked(found) if is_address else found[0]
+    earliest = max(0, found.start() - _LONGEST_ADDRESS_START)
+    is_address = _ADDRESS_START.search(found.string, earliest, found.start())
+    is_shelved = _SHELVED.search(found.string, earliest, found.start(2) + 1)
+    return _masked(found) if is_address and not is_shelved else found[0]
 
 
 def _masked(found: re.Match[str]) -> str:
     """A closing quote stays, since it belongs to the JSON or the script around the address."""
     tail = found[2][len(found[2].rstrip(_CLOSERS)) :]
-    return found[1] + "****" + (tail if "'" in tail or '"' in tail else "")
+    return found[1] + MASK + (tail if "'" in tail or '"' in tail else "")

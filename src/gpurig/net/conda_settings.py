@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from gpurig.host.text import read_user_file
 from gpurig.model.errors import InputError
 from gpurig.model.sources import Sources
@@ -23,6 +25,11 @@ def channel_of(sources: Sources) -> str:
         return str(named)
     base = _table(settings, "custom_channels").get(NAME) or settings.get("channel_alias")
     return f"{str(base).rstrip('/')}/{NAME}" if base else NAME
+
+
+def with_channel(sources: Sources) -> Sources:
+    """So that the credentials of a channel that only conda is told of count too."""
+    return replace(sources, mirrors=sources.mirrors | {NAME: channel_of(sources)})
 
 
 def _table(settings: dict[str, Any], key: str) -> dict[str, Any]:

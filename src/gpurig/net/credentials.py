@@ -1,11 +1,13 @@
-"""Which password goes to which host."""
+"""Which password or token goes to which address."""
 
 import netrc
 import os
+import re
 from base64 import b64encode
+from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
-from gpurig.model.sources import Sources
+from gpurig.model.sources import ADDRESS, MASK, Sources, redact
 
 
 def origin(url: str) -> tuple[str, str | None, int | None]:
@@ -29,9 +31,30 @@ def with_credentials_of(url: str, page: str) -> str:
 
 def authorization(url: str, sources: Sources) -> str | None:
     """The Authorization header: from the URL, else from a configured source on that host, else from netrc."""
-    for configured in (sources.index, *sources.extra_indexes, *sources.find_links, *sources.mirrors.values()):
-        url = with_credentials_of(url, configured or "")
-    return basic(url) or _from_netrc(urlsplit(url).hostname or "")
+    return basic(_with_configured(url, sources)) or _from_netrc(urlsplit(url).hostname or "")
+
+
+def withhold(url: str, sources: Sources) -> str:
+    """The address as a plan may hold it. For the rest of this run, `restore` gives it back whole."""
+    sources.withheld.update({redact(found): found for found in ADDRESS.findall(url) if redact(found) != found})
+    return redact(url)
+
+
+def restore(text: str, sources: Sources) -> str:
+    """A plan's address, or a line that has one, with its credentials: those withheld, else those of the settings."""
+    return ADDRESS.sub(lambda found: sources.withheld.get(found[0]) or _with_configured(found[0], sources), text)
+
+
+def _with_configured(url: str, sources: Sources) -> str:
+    """A token in a path serves all that lies under it, and a password its whole host."""
+    for configured in (sources.index or "", *sources.extra_indexes, *sources.find_links, *sources.mirrors.values()):
+        with suppress(ValueError):  # whoever opens a malformed address says what is wrong with it
+            whole = without_credentials(configured)
+            start, masked, _ = redact(whole).partition(MASK)
+            if masked and url.startswith(start + MASK):
+                url = start + re.split("[/&]", whole.removeprefix(start))[0] + url.removeprefix(start + MASK)
+            url = with_credentials_of(url, configured)
+    return url
 
 
 def basic(url: str) -> str | None:

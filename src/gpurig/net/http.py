@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import unquote_to_bytes, urljoin, urlsplit
 
 from gpurig.model.errors import NetworkError
-from gpurig.model.sources import Sources, redact
+from gpurig.model.sources import MASK, Sources, redact
 from gpurig.net.credentials import authorization, with_credentials_of, without_credentials
 
 if TYPE_CHECKING:
@@ -83,6 +83,9 @@ def get(
     """One try. Redirects are followed here, so that each host gets its own proxy and only its own password."""
     if sources.offline:
         raise FetchError(url, "gpurig is offline", "Leave out --offline, or name a local file.")
+    if MASK in url:
+        fix = "Name its mirror or index again, with the token. If the index signs each link, run `gpurig install` anew."
+        raise FetchError(url, "its token is not stored in a plan or journal", fix)
     for _ in range(_MOST_REDIRECTS):
         raw = _send(url, sources, headers or {}, timeout)
         try:

@@ -13,6 +13,7 @@ from gpurig.installers.pythons import conda_python
 from gpurig.installers.uv import failure, uv
 from gpurig.model.actions import Platform
 from gpurig.model.sources import Sources
+from gpurig.net.credentials import restore
 
 _PYTHON = "3.12"
 _LAUNCHER = """#!/bin/sh
@@ -28,9 +29,7 @@ def lay_out_tool(folder: Path, target: Platform, sources: Sources) -> None:
     own = metadata.distribution("gpurig")
     locked = resolve(Resolution(requirements=own.requires or (), may_build=False), platform, sources)
     listing, site_packages = folder / "pylock.toml", prefix / "lib" / f"python{_PYTHON}" / "site-packages"
-    listing.write_text(
-        lock_file(replace(file, url=sources.with_password(file.url)) for file in locked), encoding="utf-8"
-    )
+    listing.write_text(lock_file(replace(file, url=restore(file.url, sources)) for file in locked), encoding="utf-8")
     where: list[str | Path] = ["--target", site_packages, "--python", sys.executable, "--python-version", _PYTHON]
     options = [
         "--python-platform",
