@@ -84,6 +84,7 @@ def _use_rpm(root: Root, name: str, mirror: str, published: Path) -> None:
     folder, install = ("yum.repos.d", "dnf -y") if name == "rocky" else ("zypp/repos.d", "zypper -n")
     root.write("/etc/rpm/macros", "%_dbpath /var/lib/rpm\n")
     root.write("/etc/dnf/vars/releasever", "9\n")
+    root.write("/etc/dnf/vars/epel", f"{mirror}/epel\n")
     # Unchecked, since trusting the test's one key here would hide whether gpurig imports the vendor's.
     root.write(f"/etc/{folder}/base.repo", f"[base]\nname=base\nbaseurl={mirror}/{name}\nenabled=1\ngpgcheck=0\n")
     root.sh(f"rpm --initdb && {install} install base")

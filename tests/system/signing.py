@@ -48,9 +48,9 @@ class Key:
         tool("rpmsign", *(f"--define={macro}" for macro in macros), "--addsign", *rpms)
 
     def rpm_repository(self, top: Path, rpms: Iterable[Path], modules: str = "") -> None:
-        top.mkdir(parents=True, exist_ok=True)
         for file in rpms:
-            shutil.copy(file, top)
+            (shelf := top / "Packages" / file.name[0]).mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, shelf)
         if modules:
             (top / "modules.yaml").write_text(modules)
         tool("createrepo_c", "--no-database", top)

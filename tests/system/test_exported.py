@@ -32,11 +32,15 @@ def test_the_script_installs_the_same_driver_and_then_changes_nothing(system):
 
 
 @pytest.mark.slow
-def test_a_bundle_brings_its_driver_where_there_is_no_network(system, published, mirror, tmp_path):
-    root, bundle = system("debian"), tmp_path / "bundle.tar"
+@pytest.mark.parametrize("name", ["debian", "rocky"])
+def test_a_bundle_brings_its_driver_where_there_is_no_network(system, published, mirror, key, tmp_path, name):
+    root, bundle = system(name), tmp_path / "bundle.tar"
+    if name == "rocky":
+        root.write("/key.asc", key.armoured.decode())
+        root.sh("rpm --import /key.asc")
     target = root.machine("10de:2c02", "nouveau")
     with vendors.serving(published) as brief:
-        root.sh(f"find /etc/apt -name '*sources*' -type f -exec sed -i 's|{mirror}|{brief}|' {{}} +")
+        root.sh(f"grep -rlF {mirror} /etc | xargs sed -i 's|{mirror}|{brief}|'")
         root.mirrors = {"nvidia": f"{brief}/nvidia"}
         root.gpurig("bundle", "jax", "--out", str(bundle), *target)
     offline = (

@@ -45,6 +45,12 @@ def _rocm(version: str, beside: str = "") -> list[Package]:
     ]
 
 
+def _in_step() -> list[Package]:
+    """As with glibc: the headers need the newest library, and the installed locales must then follow it."""
+    pairs = ((Package("libc", each), Package("libc-locales", each, needs=f"libc={each}")) for each in ("1", "2"))
+    return [*(package for pair in pairs for package in pair), Package("libc-headers", "2", needs="libc=2")]
+
+
 def publish_apt(top: Path, work: Path, key: Key) -> None:
     def debs(*packages: Package) -> list[Path]:
         return [package.deb(work) for package in packages]
@@ -57,6 +63,7 @@ def publish_apt(top: Path, work: Path, key: Key) -> None:
         *map(Package, ("shim-signed", "libatomic1", "libquadmath0")),
         Package("linux-oem-24.04c", needs="linux-image-6.14.0-1-oem"),
         Package("linux-image-6.14.0-1-oem"),
+        *_in_step(),
         Package("desktop-thing"),
         Package("uses-rocm", needs="rocm-core"),
         Package("amdgpu-pro", needs="amdgpu-pro-core"),
@@ -112,10 +119,14 @@ def publish_rpm(top: Path, work: Path, key: Key) -> None:
         key.sign_rpms(built := [package.rpm(work) for package in packages])
         return built
 
-    shared = rpms(Package("base", provides="/bin/sh"), Package("desktop-thing"))
+    shared = rpms(Package("base", provides="/bin/sh"), Package("desktop-thing"), *_in_step())
+    held = (Package("held", each) for each in _VERSIONS)
+    key.rpm_repository(top / "epel", rpms(Package("from-epel"), *held))
+    epel = "[epel]\nname=epel\nbaseurl=$epel\nenabled=1\ngpgcheck=1\ngpgkey=file:///etc/pki/rpm-gpg/EPEL-$releasever\n"
     el9 = rpms(
         headers("kernel-devel", KERNELS["rocky"], "5.14.0", "427.el9"),
-        *map(Package, ("kernel-headers", "epel-release")),
+        Package("kernel-headers"),
+        Package("epel-release", files={"/etc/yum.repos.d/epel.repo": epel, "/etc/pki/rpm-gpg/EPEL-9": key.armoured}),
     )
     key.rpm_repository(top / "rocky", shared + el9)
     key.rpm_repository(

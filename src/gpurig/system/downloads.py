@@ -1,17 +1,12 @@
 """The few files that a step fetches itself: a repository's key, or a package that is in no repository."""
 
-from hashlib import sha256
 from pathlib import Path
 
 from gpurig.model.errors import NetworkError
 from gpurig.model.sources import Sources
+from gpurig.planning.shell.gathering import bundled_name
 
 _MOST_BYTES = 8 * 2**20
-
-
-def bundled_name(url: str) -> str:
-    """Within a bundle's folder of system files. `url` is the vendor's own."""
-    return f"downloads/{sha256(url.encode()).hexdigest()[:16]}"
 
 
 def fetch(url: str, sources: Sources, bundle: Path | None = None) -> bytes:

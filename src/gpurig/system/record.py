@@ -31,7 +31,7 @@ class Record(Struct, frozen=True):
             "fi",
             'rm -f "$STATE/hashes"',
             "(",
-            "use_bundle" if bundled and self.lowered.manager == "apt" else "",
+            "use_bundle" if bundled and self.lowered.manager else "",
             self.lowered.do,
             ")",
             f'file_hashes {files} | put_file "$STATE/hashes" 600',

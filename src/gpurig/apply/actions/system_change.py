@@ -6,8 +6,9 @@ from pathlib import Path
 from gpurig.apply.context import Context
 from gpurig.apply.journal import Saved
 from gpurig.model.findings import Finding
-from gpurig.model.system_actions import EnableComponents, SystemChange
+from gpurig.model.system_actions import EnableComponents, InstallPackages, SystemChange
 from gpurig.planning.shell import lower
+from gpurig.planning.shell.packages import asks_repositories
 from gpurig.system.downloads import fetch
 from gpurig.system.failure import failure_of
 from gpurig.system.record import Record
@@ -19,6 +20,8 @@ def check(action: SystemChange, context: Context) -> bool:
     must_be(action.system, context.root)
     if context.system_files and isinstance(action, EnableComponents):
         return True  # the bundle has their packages, and their mirror is out of reach
+    if context.system_files and isinstance(action, InstallPackages) and asks_repositories(action):
+        return False  # only the step itself sees the bundle's
     lowered = lower(action, context.sources.mirrored)
     return run_script(lowered.script(lowered.check), context.root, privileged=False).ok
 

@@ -11,9 +11,9 @@ _SHARED = ("common", "files", "kernel", "packages")
 _DIALECTS: dict[Manager | None, tuple[str, ...]] = {
     None: (),
     "apt": ("apt", "apt_sources", "apt_bundle"),
-    "dnf": ("rpm", "dnf"),
+    "dnf": ("rpm", "dnf", "rpm_bundle", "dnf_bundle"),
     "yum": ("rpm", "dnf", "yum"),
-    "zypper": ("rpm", "zypper"),
+    "zypper": ("rpm", "zypper", "rpm_bundle", "zypper_bundle"),
 }
 _FUNCTION = re.compile(r"(?ms)^(?:#[^\n]*\n)*(\w+)\(\) [{(]\n.*?^[})]$")
 

@@ -10,7 +10,7 @@ def install_packages(action: InstallPackages) -> Lowered:
     has_one = " || ".join(f"has_packages {quote(*choice)}" for choice in action.one_of)
     do = ["prepare_manager", f"wanted={quote(' '.join(action.packages[1:] if action.url else action.packages))}"]
     if action.also_from:
-        do.insert(0, f"ALSO_FROM={quote(' '.join(f'--setopt={name}.enabled=1' for name in action.also_from))}")
+        do.insert(0, also_from(action))
     if action.one_of:
         *preferred, last = (quote(" ".join(choice)) for choice in action.one_of)
         do += [f"if {has_one}; then :"]
@@ -36,6 +36,15 @@ def install_packages(action: InstallPackages) -> Lowered:
             f"{{ has_packages {quote(name)} || ! available_spec {quote(name)}; }}" for name in action.optional
         )
     return _transaction(action.manager, check, do, _typed(action.manager, "install", shown), action.url)
+
+
+def asks_repositories(action: InstallPackages) -> bool:
+    """Whether its check depends on what the repositories have."""
+    return not action.packages or any(package.endswith("=newest") for package in action.packages)
+
+
+def also_from(action: InstallPackages) -> str:
+    return f"ALSO_FROM={quote(' '.join(f'--setopt={name}.enabled=1' for name in action.also_from))}"
 
 
 def _from_file(action: InstallPackages) -> list[str]:

@@ -62,14 +62,20 @@ def _apt_repository(action: AddRepository, url: str) -> Lowered:
     )
 
 
-def _rpm_repository(action: AddRepository, url: str) -> Lowered:
-    name = f"gpurig-{action.name}"
+def rpm_definition(action: AddRepository) -> tuple[str, str, str]:
+    """The path and the text of its file, and the path of its key."""
+    name, url = f"gpurig-{action.name}", one_word(action.url)
     folder = "/etc/zypp/repos.d" if action.manager == "zypper" else "/etc/yum.repos.d"
-    fetched = not action.key.startswith("/")
-    key, path = f"/etc/pki/rpm-gpg/{name}" if fetched else action.key, f"{folder}/{name}.repo"
+    key = action.key if action.key.startswith("/") else f"/etc/pki/rpm-gpg/{name}"
     priority = 150 if not action.preferred else 50 if action.pin else 99
     text = f"[{name}]\nname={name}\nbaseurl={url}\nenabled=1\ngpgcheck=1\ngpgkey=file://{key}\npriority={priority}"
     text += "\nautorefresh=1" if action.manager == "zypper" else ""
+    return f"{folder}/{name}.repo", text, key
+
+
+def _rpm_repository(action: AddRepository, url: str) -> Lowered:
+    path, text, key = rpm_definition(action)
+    name, fetched = f"gpurig-{action.name}", key != action.key
     do = [
         *([*_fetch_key(action), f'put_file {quote(key)} 644 <"$folder/key"'] if fetched else []),
         f"import_key {quote(key)}",

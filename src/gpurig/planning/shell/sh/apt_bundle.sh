@@ -55,6 +55,10 @@ gather_packages() (
   done
 )
 
+as_installed_here() {
+  cp /var/lib/dpkg/status "$WORK/status"
+}
+
 gather_indexes() {
   apt-get indextargets --format '$(URI)|$(METAKEY)|$(FILENAME)|$(REPO_URI)|$(RELEASE)|$(COMPONENT)' 'Identifier: Packages' |
     while IFS='|' read -r uri name file repository suite component; do

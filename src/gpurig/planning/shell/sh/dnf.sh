@@ -3,7 +3,7 @@
 # dnf waits for its lock by itself. Without a limit of 0, a new kernel would push out the oldest.
 run_dnf() {
   dnf --setopt=installonly_limit=0 --setopt=clean_requirements_on_remove=0 --setopt=install_weak_deps=0 \
-    ${ALSO_FROM:-} "$@"
+    ${ALSO_FROM:-} ${BUNDLE_OPTIONS:-} "$@"
 }
 
 dnf_change() {
@@ -30,6 +30,7 @@ prepare_manager() {
 
 # try_repository ID FILE. One that fails is taken away, so that it breaks nobody's updates.
 try_repository() {
+  [ -z "${FROM_BUNDLE:-}" ] || return 0 # with no network
   run_dnf -y --disablerepo='*' --enablerepo="$1" --setopt="$1.skip_if_unavailable=0" makecache && return 0
   rm -f "$2"
   repository_failed

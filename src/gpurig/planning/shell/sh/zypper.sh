@@ -1,8 +1,8 @@
-# shellcheck shell=sh
+# shellcheck shell=sh disable=SC2086
 
 # Exit codes 100 to 103 and 106 only inform: of updates, of a reboot, of someone else's repository that is down.
 run_zypper() {
-  zypper --non-interactive "$@" || case $? in 10[0-36]) ;; *) return 1 ;; esac
+  zypper --non-interactive ${BUNDLE_OPTIONS:-} "$@" || case $? in 10[0-36]) ;; *) return 1 ;; esac
 }
 
 zypper_change() {
@@ -30,6 +30,7 @@ prepare_manager() {
 
 # try_repository ID FILE. One that fails is taken away, so that it breaks nobody's updates.
 try_repository() {
+  [ -z "${FROM_BUNDLE:-}" ] || return 0 # with no network
   zypper --non-interactive refresh "$1" && return 0
   rm -f "$2"
   repository_failed
