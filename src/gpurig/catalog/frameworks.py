@@ -71,7 +71,11 @@ def torch_releases() -> dict[str, TorchRelease]:
 
 
 def torch_index(name: str, variant: str) -> TorchIndex:
-    return next(row for row in _tables("frameworks/torch").index if row.name == name and matches(variant, row.variants))
+    return next(row for row in torch_indexes(name) if matches(variant, row.variants))
+
+
+def torch_indexes(name: str) -> list[TorchIndex]:
+    return [row for row in _tables("frameworks/torch").index if row.name == name]
 
 
 def tensorflow_rocm() -> tuple[TensorflowRocm, ...]:

@@ -1,7 +1,7 @@
 """Turn the files on a live index into catalog rows. The catalog's tool and `plan --refresh` both use this."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
@@ -18,7 +18,7 @@ from gpurig.net.simple import Link, project_files
 
 _BEARS_ON_A_CHOICE = re.compile(
     r"torch(vision|audio)?|xformers|tensorflow(-gpu|-cpu|-rocm)?|jax(lib)?|jax-(cuda|rocm)\d+-(plugin|pjrt)"
-    r"|numpy|protobuf|nvidia-(cudnn|cuda-runtime)(-cu\d+)?|cuda-toolkit|rocm"
+    r"|numpy|protobuf|nvidia-(cudnn|cuda-runtime)(-cu\d+)?|cuda-toolkit|rocm|amd-torch-device-.*"
 )
 _OLDEST_PYTHON_MINOR = 6
 _MOST_NEW_RELEASES = 6
@@ -28,10 +28,17 @@ def newer_rows(
     project: str, index_url: str | None, known_versions: Collection[str], sources: Sources
 ) -> tuple[IndexFile, ...]:
     """The measured files of the newest few releases above every known one. Local labels (+cu126) are not compared."""
-    known = [version for text in known_versions if (version := _public(text))]
-    rows = listed_rows(project_files(index_url, project, sources), sdists=project == "jax")
-    releases = {version for row, _ in rows if (version := _public(row.version)) and (not known or version > max(known))}
-    wanted = sorted(releases)[-_MOST_NEW_RELEASES:]
+    newest = max(filter(None, map(_public, known_versions)), default=Version("0"))
+    return measured_rows(project, index_url, lambda version: (_public(version) or newest) > newest, sources)
+
+
+def measured_rows(
+    project: str, index_url: str | None, is_wanted: Callable[[str], bool], sources: Sources
+) -> tuple[IndexFile, ...]:
+    """The measured files of the newest few releases whose version, with its local label, is wanted."""
+    listed = listed_rows(project_files(index_url, project, sources), sdists=project == "jax")
+    rows = [(row, link) for row, link in listed if is_wanted(row.version)]
+    wanted = sorted({version for row, _ in rows if (version := _public(row.version))})[-_MOST_NEW_RELEASES:]
 
     def measure(pair: tuple[IndexFile, Link]) -> IndexFile:
         row, link = pair

@@ -15,6 +15,7 @@ from gpurig.model.variants import device_of
 from gpurig.model.versions import short
 from gpurig.resolve.judge import Judge
 from gpurig.resolve.offers import wheel_offers
+from gpurig.resolve.offers.common import for_targets
 from gpurig.resolve.rank import WHEEL_PREFERRED_YEARS, best, is_installed, newness, years_behind
 
 # A framework's builds on conda-forge. The caller owns the network, and answers with none where it is down.
@@ -37,7 +38,8 @@ def candidates(wish: Wish, device: Device, judge: Judge, ask_channel: AskChannel
     found: list[Candidate] = []
     if route in (None, "wheel"):
         gfx = tuple(sorted({gpu.arch for gpu in judge.gpus if gpu.arch})) if device == "rocm" else ()
-        found += judged((*wheel_offers(wish.framework, device, question.arch, gfx), *question.found))
+        found += judged(wheel_offers(wish.framework, device, question.arch, gfx))
+        found += judged(for_targets(offer, gfx) for offer in question.found)
         if device == "cpu" and wish.framework == "torch" and not wish.variant:
             found += _last_resort(judged, judge)
     if route == "conda" or (route is None and device != "rocm" and _conda_could_win(found, wish, device, judge)):

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from gpurig.catalog.files import Release, installable
 from gpurig.catalog.known import overlay
 from gpurig.model.needs import Needs
+from gpurig.model.offer import Offer
 from gpurig.model.specifiers import lowest, split
 
 
@@ -41,6 +42,24 @@ def with_cudnn(needs: Needs, pins: dict[str, str]) -> Needs:
 def open_cudnn(pins: dict[str, str], cuda: str | None) -> str | None:
     pin = cudnn_pin(pins, cuda)
     return pin[0] if pin and "==" not in pin[1] else None
+
+
+def device_extras(gfx: tuple[str, ...]) -> str:
+    """AMD's builds come in parts, with an extra for each target."""
+    return f"[{','.join(f'device-{target}' for target in gfx) or 'device-all'}]"
+
+
+def for_targets(offer: Offer, gfx: tuple[str, ...]) -> Offer:
+    """An offer that was made before the GPUs were chosen, with the kernels of these alone."""
+
+    def narrowed(line: str) -> str:
+        return line.replace(device_extras(()), device_extras(gfx))
+
+    companions = {
+        name: tuple(replace(each, requirement=narrowed(each.requirement)) for each in found)
+        for name, found in offer.companions.items()
+    }
+    return replace(offer, requirements=tuple(map(narrowed, offer.requirements)), companions=companions)
 
 
 def hashes(release: Release) -> tuple[str, ...]:

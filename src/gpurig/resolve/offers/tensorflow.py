@@ -91,9 +91,21 @@ def _fourth_number(version: str) -> str | None:
     return f"{code[0] // 100}.{code[0] // 10 % 10}" if code else None
 
 
-def _amd_offer(row: TensorflowRocm, rocm: str, version: str) -> Offer:
+def measured_amd_offer(row: TensorflowRocm, rocm: str, release: Release) -> Offer:
+    """A release newer than the catalog, as it was read from AMD's index."""
+    version = release.version.partition("+")[0]
+    allowed = known("tensorflow", version, f"rocm{rocm}", "amd").needs
+    # It needs both kernels for a GPU and a place on its own list, which no binary shows.
+    needs = {
+        python: replace(own, gfx=tuple(gfx for gfx in own.gfx if gfx in allowed.gfx) or own.gfx, rocm=rocm)
+        for python, own in file_needs(release, allowed, "x86_64").items()
+    }
+    return replace(_amd_offer(row, rocm, version, release), needs=needs)
+
+
+def _amd_offer(row: TensorflowRocm, rocm: str, version: str, upstream: Release | None = None) -> Offer:
     facts = known("tensorflow", version, f"rocm{rocm}", "amd")
-    upstream = next(release for release in releases("tensorflow").values() if within(release.version, short(version)))
+    upstream = upstream or next(r for r in releases("tensorflow").values() if within(r.version, short(version)))
     local = "+rocm" + ".".join(map(str, (*number(rocm), 0)[:3]))
     # The wildcard also matches files such as 2.20.0.dev0+selfbuilt.
     pin = f"=={version}{local}" if row.local_version else f"=={version}.*"

@@ -1,5 +1,6 @@
 """PyTorch's wheels: one variant on PyPI, the others on PyTorch's and AMD's indexes."""
 
+import re
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -14,9 +15,10 @@ from gpurig.model.offer import Companion, Offer, VendorIndex
 from gpurig.model.specifiers import admits, demand
 from gpurig.model.variants import device_of, toolkit_of, variant_of
 from gpurig.model.versions import number, within
-from gpurig.resolve.offers.common import file_needs, hashes, shared_pins, with_cudnn
+from gpurig.resolve.offers.common import device_extras, file_needs, hashes, shared_pins, with_cudnn
 
 Listed = dict[str, dict[str, Release]]  # the releases of each companion
+_DEVICE_EXTRA = re.compile(r"extra *== *.device-(gfx[0-9a-f]+)[\"']")
 
 
 def offers(device: Device, arch: str, gfx: tuple[str, ...]) -> Iterator[Offer]:
@@ -66,7 +68,7 @@ def vendor_offer(release: Release, variant: str, index: str, arch: str, gfx: tup
     facts, place = known("torch", release.version, variant, index), torch_index(index, variant)
     row = torch_releases().get(release.version)
     package = Package("torch", release.version, variant, index)
-    extras = f"[{','.join(f'device-{target}' for target in gfx) or 'device-all'}]" if index == "amd" else ""
+    extras = device_extras(gfx) if index == "amd" else ""
     needs = (
         facts.needs if arch == "x86_64" else Needs(cpu_arch=arch, device=facts.needs.device, glibc=facts.needs.glibc)
     )
@@ -90,11 +92,17 @@ def measured_offer(release: Release, index: str, variant: str | None, arch: str,
     release = replace(release, version=release.version.partition("+")[0])
     variant = variant or pypi_variant(release, arch)
     offer = pypi_offer(release, variant, arch) if index == "pypi" else vendor_offer(release, variant, index, arch, ())
-    needs = file_needs(release, known("torch", release.version, variant, index).needs, arch)
+    documented, extras = known("torch", release.version, variant, index).needs, ""
+    if index == "amd":
+        # Its kernels come in packages of their own, one for each of these extras.
+        targets = sorted(set(_DEVICE_EXTRA.findall("\n".join(release.sample.requires))))
+        documented, extras = replace(documented, gfx=tuple(targets) or documented.gfx), device_extras(())
+        offer = replace(offer, doubt=None if targets else "Its wheel does not say which GPUs it has kernels for.")
+    needs = file_needs(release, documented, arch)
     return replace(
         offer,
         needs=offer.needs if index == "pypi" else needs,
-        companions=companions_of(offer.package, arch, listed=listed),
+        companions=companions_of(offer.package, arch, extras, listed),
     )
 
 
