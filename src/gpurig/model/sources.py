@@ -20,15 +20,16 @@ UPSTREAM: dict[str, tuple[str, ...]] = {
 }
 
 MASK = "****"
-ADDRESS = re.compile(r'https?://[^\s"\\#]+')  # up to its fragment, or to the end of its JSON string
+ADDRESS = r'https?://[^\s"\\#]+'  # up to its fragment, or to the end of its JSON string
 
-_USERINFO = re.compile(r"(?<=://)(?:(?<!ssh://)|(?=[^/\s@]*:))[^/\s]*@")  # ssh's user alone is no secret
-_QUERY_TOKEN = re.compile(r"(?i)([?&](?:[\w-]*(?:token|signature|credential)|key|sig|password)=)([^&#\s]+)")
-_PATH_TOKEN = re.compile(r"(?i)(/t/)([^/&\s]+)")  # conda's form
+# Not compiled here: that would cost every command a millisecond, and most output needs none of them.
+_USERINFO = r"(?<=://)(?:(?<!ssh://)|(?=[^/\s@]*:))[^/\s]*@"  # ssh's user alone is no secret
+_QUERY_TOKEN = r"(?i)([?&](?:[\w-]*(?:token|signature|credential)|key|sig|password)=)([^&#\s]+)"
+_PATH_TOKEN = r"(?i)(/t/)([^/&\s]+)"  # conda's form
 # What stands before /t/ in an address: a scheme, a host, an HTTP library's "url: ", or nothing. Else t is a folder.
-_ADDRESS_START = re.compile(r"(?i)(?:(?<!file)://|url: |(?<![\w/.-])[\w-]+(?:\.[\w-]+)+(?=[:/]|\Z))\S*\Z|(?<!\S)\Z")
+_ADDRESS_START = r"(?i)(?:(?<!file)://|url: |(?<![\w/.-])[\w-]+(?:\.[\w-]+)+(?=[:/]|\Z))\S*\Z|(?<!\S)\Z"
 # Archives shelve their files by first letter, as in pool/main/t/tzdata.
-_SHELVED = re.compile(r"(?i)/(?:packages|pool|simple)/(?:[^/\s]+/)?t/t\Z")
+_SHELVED = r"(?i)/(?:packages|pool|simple)/(?:[^/\s]+/)?t/t\Z"
 _LONGEST_ADDRESS_START = 2000
 _CLOSERS = "\\\"',;)]}"
 
@@ -60,18 +61,20 @@ class Sources(Struct, frozen=True, kw_only=True):
 
 def redact(text: str) -> str:
     """The text without the passwords and tokens of its URLs."""
-    return _PATH_TOKEN.sub(_masked_in_an_address, _QUERY_TOKEN.sub(_masked, _USERINFO.sub("", text)))
+    text = re.sub(_USERINFO, "", text) if "@" in text else text
+    text = re.sub(_QUERY_TOKEN, _masked, text) if "=" in text else text
+    return re.sub(_PATH_TOKEN, _masked_in_an_address, text) if "/t/" in text.lower() else text
 
 
 def redact_addresses(text: str) -> str:
     """For what gpurig reads back and acts on: only whole addresses change, so that no path can."""
-    return ADDRESS.sub(lambda found: redact(found[0]), text)
+    return re.sub(ADDRESS, lambda found: redact(found[0]), text)
 
 
 def _masked_in_an_address(found: re.Match[str]) -> str:
     earliest = max(0, found.start() - _LONGEST_ADDRESS_START)
-    is_address = _ADDRESS_START.search(found.string, earliest, found.start())
-    is_shelved = _SHELVED.search(found.string, earliest, found.start(2) + 1)
+    is_address = re.compile(_ADDRESS_START).search(found.string, earliest, found.start())
+    is_shelved = re.compile(_SHELVED).search(found.string, earliest, found.start(2) + 1)
     return _masked(found) if is_address and not is_shelved else found[0]
 
 

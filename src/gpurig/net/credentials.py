@@ -36,13 +36,13 @@ def authorization(url: str, sources: Sources) -> str | None:
 
 def withhold(url: str, sources: Sources) -> str:
     """The address as a plan may hold it. For the rest of this run, `restore` gives it back whole."""
-    sources.withheld.update({redact(found): found for found in ADDRESS.findall(url) if redact(found) != found})
+    sources.withheld.update({redact(found): found for found in re.findall(ADDRESS, url) if redact(found) != found})
     return redact(url)
 
 
 def restore(text: str, sources: Sources) -> str:
     """A plan's address, or a line that has one, with its credentials: those withheld, else those of the settings."""
-    return ADDRESS.sub(lambda found: sources.withheld.get(found[0]) or _with_configured(found[0], sources), text)
+    return re.sub(ADDRESS, lambda found: sources.withheld.get(found[0]) or _with_configured(found[0], sources), text)
 
 
 def _with_configured(url: str, sources: Sources) -> str:
