@@ -122,7 +122,10 @@ def test_what_has_to_be_upgraded_with_them_comes_along(trip, name, install):
     trip.root.sh("rm -rf /var/lib/apt/lists/* /var/cache/dnf /var/cache/zypp")
     trip.install(plan)
     expected = {"libc": "2-1", "libc-locales": "2-1", "libc-headers": "2-1", "desktop-thing": "1.0-1"}
-    assert trip.root.packages().items() >= expected.items()
+    installed = trip.root.packages()
+    assert installed.items() >= expected.items()
+    trip.install(plan)
+    assert trip.root.packages() == installed
 
 
 def test_a_repository_that_a_package_defines_is_gathered_from(trip):
@@ -142,3 +145,14 @@ def test_a_version_lock_holds_what_is_gathered(trip):
     lock, install = LockVersions(pattern="*held*-580.*"), InstallPackages(manager="dnf", packages=("held",))
     trip.gather(trip.plan_of(("driver", lock), ("driver", install)))
     assert [file.name for file in trip.folder.rglob("*.rpm")] == ["held-580.95.05-1.x86_64.rpm"]
+
+
+@pytest.mark.parametrize(("manager", "named"), [("yum", "yum"), ("dnf", "dnf5")])
+def test_a_manager_without_bundles_says_what_to_do(trip, manager, named):
+    trip = trip("rocky")
+    trip.root.write("/usr/local/bin/dnf", "#!/bin/sh\necho dnf5 version 5.2.6.2\n")
+    trip.root.at("/usr/local/bin/dnf").chmod(0o755)
+    with pytest.raises(GpurigError, match=f"cannot bundle packages with {named}") as refusal:
+        trip.gather(trip.plan_of(("driver", InstallPackages(manager=manager, packages=("desktop-thing",)))))
+    assert "--no-system" in refusal.value.fix
+    assert refusal.value.exit_code == 2

@@ -3,11 +3,13 @@
 import re
 
 from gpurig.host.process import Result
-from gpurig.model.errors import BusyError, ConsentError, GpurigError, NetworkError, PausedError, StepError
+from gpurig.model.errors import BusyError, ConsentError, GpurigError, InputError, NetworkError, PausedError, StepError
 from gpurig.model.findings import errors
 from gpurig.model.sources import redact
 
-_CLASSES = {kind.exit_code: kind for kind in (StepError, ConsentError, BusyError, NetworkError, PausedError)}
+_CLASSES = {
+    kind.exit_code: kind for kind in (InputError, StepError, ConsentError, BusyError, NetworkError, PausedError)
+}
 _STOP = re.compile(r"(?m)^error: (.*) \[([a-z-]+)\]\n  (.*)$")  # as stop_with prints it
 _FULL = re.compile(r"No space left|enough free space|Disk quota exceeded|more space (?:needed|on the)|database or disk")
 _RESUME = "then run `gpurig resume`; or take it back with `gpurig undo`."

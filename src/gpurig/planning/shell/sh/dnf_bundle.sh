@@ -6,7 +6,7 @@ repository_folder() {
 
 # An empty root cannot tell its release. Chunked indexes and deltas would not serve from a partial copy.
 root_options() (
-  ! dnf --version | grep -q dnf5 || stop_with 4 step-failed 'gpurig cannot bundle packages with dnf5.' \
+  ! dnf --version | grep -q dnf5 || stop_with 2 bad-input 'gpurig cannot bundle packages with dnf5.' \
     'Add --no-system, and bring the driver or toolkit from a mirror of your own.'
   release=$(cat /etc/dnf/vars/releasever 2>/dev/null || sed -n 's/^VERSION_ID="\{0,1\}\([0-9]*\).*/\1/p' /etc/os-release)
   echo "--installroot=$WORK/root --releasever=$release --setopt=keepcache=1 --setopt=zchunk=0 --setopt=deltarpm=0"
