@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 
 from gpurig.catalog.files import Release, group, releases
 from gpurig.catalog.frameworks import tensorflow_rocm, torch_index, torch_indexes, torch_releases
@@ -81,12 +81,13 @@ class NewerOffers:
         for row in torch_indexes("amd"):
             builds = ((each.version, variant) for each in torch_releases().values() for variant in each.amd.split())
             known = [build for build in builds if matches(build[1], row.variants)]
+            labelled = cache(partial(self._companions, row.url))
             for release in self._on_amds("torch", row.url, partial(_is_newer, known, row.variants)).values():
-                label = release.version.partition("+")[2]
-                companions = {
-                    name: self._labelled(name, row.url, label) for name in projects().framework["torch"].companions
-                }
+                companions = labelled(release.version.partition("+")[2])
                 yield torch.measured_offer(release, "amd", local_variant(release.version), self.arch, companions)
+
+    def _companions(self, url: str, label: str) -> torch.Listed:
+        return {name: self._labelled(name, url, label) for name in projects().framework["torch"].companions}
 
     def _labelled(self, project: str, url: str, label: str) -> dict[str, Release]:
         found = self._on_amds(project, url, lambda version: version.endswith(f"+{label}"))

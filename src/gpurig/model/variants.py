@@ -26,6 +26,11 @@ def variant_of(needs: Needs) -> str:
     return "rocm" + short(needs.rocm or "") if needs.device == "rocm" else "cpu"
 
 
+def amd_label(rocm: str) -> str:
+    """The local part of the versions on AMD's indexes: ROCm 10.1 is +rocm10.1.0."""
+    return "+rocm" + ".".join(map(str, (*number(rocm), 0)[:3]))
+
+
 def local_variant(version: str) -> str | None:
     """The variant in a version's local part: 2.14.0+rocm10.1.0 is rocm10.1."""
     found = re.search(r"\+(cpu|cu\d+|rocm\d+\.\d+(?:\.[1-9]\d*)?)", version)

@@ -18,7 +18,7 @@ from gpurig.model.system_actions import (
 )
 from gpurig.planning.shell.lowered import Lowered, quote
 from gpurig.planning.shell.packages import also_from
-from gpurig.planning.shell.repositories import apt_key_path, apt_preferences, one_word, rpm_definition
+from gpurig.planning.shell.repositories import apt_key_path, apt_preferences, enable_stream, one_word, rpm_definition
 
 Mirrored = Callable[[str], str]
 
@@ -65,7 +65,7 @@ def _rpm_sources(actions: Sequence[object], mirrored: Mirrored) -> Iterator[str]
     yield "refresh_lists"
     for action in actions:
         if isinstance(action, EnableStream):
-            yield f"gather_stream {quote(action.module, action.stream)}"
+            yield enable_stream(action).do
         elif isinstance(action, LockVersions):
             yield f"gather_lock {quote(action.pattern)}"
 

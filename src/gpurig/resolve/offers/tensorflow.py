@@ -10,7 +10,7 @@ from gpurig.catalog.known import known
 from gpurig.model.environment import Package
 from gpurig.model.needs import Device
 from gpurig.model.offer import Offer, VendorIndex
-from gpurig.model.variants import variant_of
+from gpurig.model.variants import amd_label, variant_of
 from gpurig.model.versions import number, short, within
 from gpurig.resolve.offers.common import file_needs, hashes, open_cudnn, shared_pins, with_cudnn
 
@@ -106,9 +106,8 @@ def measured_amd_offer(row: TensorflowRocm, rocm: str, release: Release) -> Offe
 def _amd_offer(row: TensorflowRocm, rocm: str, version: str, upstream: Release | None = None) -> Offer:
     facts = known("tensorflow", version, f"rocm{rocm}", "amd")
     upstream = upstream or next(r for r in releases("tensorflow").values() if within(r.version, short(version)))
-    local = "+rocm" + ".".join(map(str, (*number(rocm), 0)[:3]))
     # The wildcard also matches files such as 2.20.0.dev0+selfbuilt.
-    pin = f"=={version}{local}" if row.local_version else f"=={version}.*"
+    pin = f"=={version}{amd_label(rocm)}" if row.local_version else f"=={version}.*"
     return Offer(
         route="wheel",
         package=Package("tensorflow", version, f"rocm{rocm}", "amd", "tensorflow-rocm"),

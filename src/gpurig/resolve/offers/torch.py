@@ -13,8 +13,8 @@ from gpurig.model.environment import Package
 from gpurig.model.needs import Device, Needs
 from gpurig.model.offer import Companion, Offer, VendorIndex
 from gpurig.model.specifiers import admits, demand
-from gpurig.model.variants import device_of, toolkit_of, variant_of
-from gpurig.model.versions import number, within
+from gpurig.model.variants import amd_label, device_of, toolkit_of, variant_of
+from gpurig.model.versions import within
 from gpurig.resolve.offers.common import device_extras, file_needs, hashes, shared_pins, with_cudnn
 
 Listed = dict[str, dict[str, Release]]  # the releases of each companion
@@ -108,9 +108,7 @@ def measured_offer(release: Release, index: str, variant: str | None, arch: str,
 
 def _local_part(package: Package) -> str:
     """Each of PyTorch's indexes holds one variant, and old files there have no local part. AMD's hold several."""
-    if package.index != "amd":
-        return ""
-    return "+rocm" + ".".join(map(str, (*number(toolkit_of(package.variant) or ""), 0)[:3]))
+    return amd_label(toolkit_of(package.variant) or "") if package.index == "amd" else ""
 
 
 def companions_of(

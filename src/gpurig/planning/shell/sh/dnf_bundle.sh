@@ -12,16 +12,6 @@ root_options() (
   echo "--installroot=$WORK/root --releasever=$release --setopt=keepcache=1 --setopt=zchunk=0 --setopt=deltarpm=0"
 )
 
-refresh_lists() {
-  prepare_manager
-}
-
-# gather_stream MODULE STREAM
-gather_stream() {
-  run_dnf -y module reset "$1"
-  run_dnf -y module enable "$1:$2"
-}
-
 # As versionlock does it: of each package that the pattern matches, no other version counts.
 gather_lock() {
   held=$(run_dnf -y -q repoquery --qf '%{name}-%{version}-%{release}' "$1")

@@ -42,6 +42,10 @@ gather_source() {
   use_own_keys
 }
 
+refresh_lists() {
+  prepare_manager
+}
+
 gather_packages() (
   list_installed() { :; }
   specs=$(install_specs "$@") || return 1

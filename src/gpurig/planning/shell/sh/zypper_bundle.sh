@@ -8,10 +8,6 @@ root_options() {
   echo "--root $WORK/root"
 }
 
-refresh_lists() {
-  prepare_manager
-}
-
 download_packages() {
   zypper_change --no-color install --download-only "$@"
 }
