@@ -11,7 +11,7 @@ from tests.support.index import FRAMEWORK, PYTHON
 @pytest.fixture
 def install(indexes):
     code = FRAMEWORK.format(version="2.16.0+cpu", fate="").replace("if ", "FATE = os.environ.get('FATE')\nif ", 1)
-    indexes.add("cpu", "torch", "2.16.0+cpu", files={"torch/__init__.py": code})
+    indexes.add("cpu", "torch", "2.16.0+cpu", files={"torch/__init__.py": code, "torch/include/c10.h": ""})
     indexes.add("pypi", "extra", "1.0")
 
     def run(*specs, **options):
@@ -46,6 +46,17 @@ def test_an_edited_environment_is_verified_again(install):
     module.unlink()  # it is a link into uv's cache
     module.write_text("raise ImportError('edited')")
     assert install(code=1).causes
+
+
+def test_a_header_that_is_replaced_or_gone_voids_the_result(install):
+    install()
+    header = next(Path(".venv").glob("lib/*/site-packages/torch/include/c10.h"))
+    header.with_suffix(".new").touch()
+    header.with_suffix(".new").replace(header)
+    assert not is_recalled(install())
+    assert is_recalled(install())
+    header.unlink()
+    assert not is_recalled(install())
 
 
 def test_a_failed_verification_voids_the_result(install):

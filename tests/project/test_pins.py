@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 import gpurig as library
-from gpurig.cli.planning import install_command
+from gpurig.cli.install import install_command
 from gpurig.core.environment import Target
 from gpurig.core.request import Request
 from gpurig.probing.probe import load_machine

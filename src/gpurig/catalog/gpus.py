@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -177,14 +177,14 @@ def _is_dropped(chip: Chip, driver_version: str) -> bool:
 
 
 _BRANDS = r"nvidia|corporation|geforce|amd|ati|radeon|instinct|intel"
-_NOISE = re.compile(rf"\((?:tm|r)\)|\b(?:{_BRANDS}|graphics|series|gpu|with|design|generation|oem|rev\. \w)\b")
-_LAPTOP = re.compile(r"(?:\b(?:mobile|max-q|laptop|notebook)\b\s*)+")
-_JOINED = re.compile(r"\b(rtx|gtx|gt|rx)(?=\d)|(?<=\d)(?=(?:ti|xtx|xt|gre|super)\b)")
-_ELLIPSIS = re.compile(r"\s*(?:\.\.\.|…)$")
+_NOISE = rf"\((?:tm|r)\)|\b(?:{_BRANDS}|graphics|series|gpu|with|design|generation|oem|rev\. \w)\b"
+_LAPTOP = r"(?:\b(?:mobile|max-q|laptop|notebook)\b\s*)+"
+_JOINED = r"\b(rtx|gtx|gt|rx)(?=\d)|(?<=\d)(?=(?:ti|xtx|xt|gre|super)\b)"
+_ELLIPSIS = r"\s*(?:\.\.\.|…)$"
 _LONGEST_NAME = 16  # words
 
 
-class _Product(NamedTuple):
+class _Product(Struct, frozen=True):
     key: str  # " its words ", so that a substring test matches whole words
     chip: Chip
     borrowed: bool
@@ -196,7 +196,7 @@ def chips_named(name: str, vendor: str | None = None) -> frozenset[Chip]:
     vendor = vendor or vendor_in_name(name)
     code, bracket, bracketed = name.partition("[")
     # Board makers use some of the code names too: a "Strix RX 580" is no Strix.
-    if not re.search(r"(?i)\b(?:radeon|rx)", code) and not _ELLIPSIS.search(code):
+    if not re.search(r"(?i)\b(?:radeon|rx)", code) and not re.search(_ELLIPSIS, code):
         chip = find_leading_chip(name)
         if chip and vendor in (None, chip.vendor):
             return frozenset({chip})
@@ -215,8 +215,8 @@ def vendor_in_name(name: str) -> str | None:
 
 def _search_products(name: str, vendor: str | None) -> frozenset[Chip]:
     products = [product for product in _products() if _may_be_meant(product.chip, vendor)]
-    words = _split_words(_ELLIPSIS.sub("", name))[:_LONGEST_NAME]
-    if words and _ELLIPSIS.search(name):
+    words = _split_words(re.sub(_ELLIPSIS, "", name))[:_LONGEST_NAME]
+    if words and re.search(_ELLIPSIS, name):
         start = _key(words)
         if not name.rstrip(".…").endswith(" "):  # cut inside its last word
             start, words = start.rstrip(), words[:-1]
@@ -251,8 +251,8 @@ def _products() -> tuple[_Product, ...]:
 
 
 def _split_words(name: str) -> list[str]:
-    plain = _LAPTOP.sub(" laptop ", _NOISE.sub(" ", name.lower()))
-    return re.findall(r"[a-z0-9]+", _JOINED.sub(r"\1 ", plain))
+    plain = re.sub(_LAPTOP, " laptop ", re.sub(_NOISE, " ", name.lower()))
+    return re.findall(r"[a-z0-9]+", re.sub(_JOINED, r"\1 ", plain))
 
 
 def _key(words: list[str]) -> str:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from msgspec import Struct
 from gpurig.cli import output, plan_view
 from gpurig.commands import project
 from gpurig.core.build import BuildOptions
-from gpurig.core.errors import InputError
+from gpurig.core.errors import InputError, NothingFitsError
 from gpurig.core.machine import Device
 from gpurig.core.request import Blas, Request, Route, Selection
 from gpurig.core.sources import quote_login, redact, redact_argument
@@ -177,3 +179,14 @@ def _normalize_link(link: str) -> str:
     if "://" in link:
         return quote_login(link)
     return str(Path(link).absolute())
+
+
+@contextmanager
+def mentioning_project(request: Request) -> Iterator[None]:
+    """An error ends the command before the plan can say which file was read, and what else could be."""
+    try:
+        yield
+    except (InputError, NothingFitsError) as error:
+        notes = [note for note in request.notes if note.cause in ("project-file", "old-project")]
+        error.fix = " ".join(filter(None, (error.fix, *(text for note in notes for text in (note.summary, note.fix)))))
+        raise

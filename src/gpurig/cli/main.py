@@ -16,24 +16,24 @@ from gpurig.host import folders, portable
 
 # The module of gpurig.cli that defines each command, as NAME_command. It is imported only when it is asked for.
 COMMANDS = {
-    "build": "planning",
-    "bundle": "planning",
+    "build": "build",
+    "bundle": "build",
     "cache": "housekeeping",
     "check": "diagnosis",
-    "clone": "planning",
+    "clone": "install",
     "completion": "housekeeping",
     "doctor": "doctor",
     "explain": "diagnosis",
     "history": "housekeeping",
-    "install": "planning",
-    "plan": "planning",
+    "install": "install",
+    "plan": "plan",
     "probe": "probe",
     "resume": "housekeeping",
     "run": "diagnosis",
     "schema": "housekeeping",
     "selftest": "diagnosis",
     "undo": "housekeeping",
-    "upgrade": "planning",
+    "upgrade": "install",
     "verify": "diagnosis",
 }
 

@@ -85,21 +85,23 @@ def _hash_conditions(proposal: planner.Proposal) -> str:
         _read_boot(),
         sorted((name, value) for name, value in os.environ.items() if name not in _SHELL_VARIABLES),
         [path.stat().st_mtime_ns for path in (environment.python, Path(__file__), *Path("/etc").glob("ld.so.cache"))],
-        sorted(_stamp_files(str(environment.path))),
     )
-    return hashlib.sha256(ascii(conditions).encode()).hexdigest()
+    stamps = msgspec.msgpack.encode(list(_stamp_files(os.fsencode(environment.path))))
+    return hashlib.sha256(ascii(conditions).encode() + stamps).hexdigest()
 
 
-def _stamp_files(folder: str) -> Iterator[str]:
-    """Without bytecode, which any import writes."""
+def _stamp_files(folder: bytes) -> Iterator[tuple[bytes | int, ...]]:
+    """Without bytecode, which any import writes. C headers are most of torch's files, so they are only listed."""
     folders = [folder]
     while folders:
         with os.scandir(folders.pop()) as entries:
             for entry in entries:
-                if not entry.is_dir(follow_symlinks=False):
+                if entry.name.endswith(b".h"):
+                    yield entry.path, entry.inode()
+                elif not entry.is_dir(follow_symlinks=False):
                     status = entry.stat(follow_symlinks=False)
-                    yield f"{entry.path} {status.st_size} {status.st_mtime_ns} {status.st_mode}"
-                elif entry.name != "__pycache__":
+                    yield entry.path, status.st_size, status.st_mtime_ns, status.st_mode
+                elif entry.name != b"__pycache__":
                     folders.append(entry.path)
 
 

@@ -3,7 +3,8 @@
 import re
 import sys
 from functools import cache
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from gpurig.core.machine import Platform
 
@@ -11,7 +12,7 @@ from gpurig.core.machine import Platform
 ASSUMED_MACOS = "15"
 
 
-class _System(NamedTuple):
+class _System(Struct, frozen=True):
     title: str
     sys_platform: str
     platform_system: str

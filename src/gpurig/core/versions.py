@@ -12,6 +12,8 @@ from gpurig.lazy import packaging
 
 _LEADING = re.compile(r"\d+(?:\.\d+)*")
 
+# A name, or a pin to a release. These need no parser, and packaging is slow to import. No dot: x.zip is a file.
+PLAIN = re.compile(r"([A-Za-z0-9]+(?:[_-][A-Za-z0-9]+)*)(==[0-9]+(?:\.[0-9]+)*)?")
 _REQUIREMENT = re.compile(r"\s*([A-Za-z0-9][\w.-]*)\s*(?:\[[^\]]*\])?\s*\(?([^;()]*)\)?\s*(?:;(.*))?")
 
 

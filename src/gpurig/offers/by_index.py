@@ -1,7 +1,7 @@
 """A framework with one variant on PyPI and the others on its makers' and AMD's indexes, as torch has."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -61,6 +61,13 @@ def offers(info: PackageInfo, device: Device, platform: Platform, gfx: tuple[str
             release = replace(model, version=row.version)
             yield from _index_offers(info, release, [each for each in variants if device_of(each) == device], platform)
     yield from _amd_offers(info, device, platform, gfx)
+
+
+def pypi_offers(info: PackageInfo, versions: Iterable[str], platform: Platform) -> list[Offer]:
+    """PyPI's own builds of these releases, for whichever device, with their companions."""
+    releases = [releases_for(info.name, platform)[version] for version in versions]
+    alone = [_pypi_offer(info, release, _pypi_variant(info, release, platform), platform) for release in releases]
+    return [add_companions(offer, platform) for offer in alone]
 
 
 def add_companions(offer: Offer, platform: Platform) -> Offer:

@@ -27,10 +27,10 @@ def choose_with_channel(inputs: Inputs, load_sources: Callable[[], Sources]) -> 
     """The best builds. `load_sources` is called only to read a listing: most choices need no settings."""
     notes: list[Finding] = []
     while True:
-        choice, unlisted = attempt_choice(inputs)
-        unlisted |= _list_members_in_want(inputs, choice)
+        attempt = attempt_choice(inputs)
+        unlisted = attempt.unlisted | _list_members_in_want(inputs, attempt.choice)
         if not unlisted:
-            return Chosen(choice, inputs, tuple(notes))
+            return Chosen(attempt.choice, inputs, tuple(notes))
         sources, channel = load_sources(), dict(inputs.channel)
         for name in sorted(unlisted):
             try:

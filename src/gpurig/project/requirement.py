@@ -9,17 +9,17 @@ from urllib.parse import unquote
 
 from gpurig.core.errors import InputError
 from gpurig.core.sources import quote_login, redact_argument
-from gpurig.core.versions import canonical
+from gpurig.core.versions import PLAIN, canonical
 from gpurig.host.folders import parse_path
 from gpurig.lazy import packaging
 
 _NAME = r"[A-Za-z0-9](?:[\w.-]*[A-Za-z0-9])?"
 _EXTRAS = r"\[[\w.,\s-]*\]"
-_NAMED_URL = re.compile(rf"({_NAME})\s*({_EXTRAS})?\s*@\s*(\S+)\s*(?:;(.*))?")
-_URL = re.compile(r"[a-z][a-z0-9+]*://|(git\+)?file:", re.IGNORECASE)
-_PATH = re.compile(r"[.~]|[^@]*[/\\]|.*\.(whl|zip|tar|tgz|tar\.(gz|bz2|xz))(\[.*\])?$")
-_WHEEL = re.compile(r"/([\w.]+)-\d[^/]*\.whl(?:[#?].*)?$")
-_EGG = re.compile(rf"[#&]egg=({_NAME}?)(?:(?:-|==)\d[^&\[]*)?({_EXTRAS})?(?=&|$)")
+_NAMED_URL = rf"({_NAME})\s*({_EXTRAS})?\s*@\s*(\S+)\s*(?:;(.*))?"
+_URL = r"(?i)[a-z][a-z0-9+]*://|(git\+)?file:"
+_PATH = r"[.~]|[^@]*[/\\]|.*\.(whl|zip|tar|tgz|tar\.(gz|bz2|xz))(\[.*\])?$"
+_WHEEL = r"/([\w.]+)-\d[^/]*\.whl(?:[#?].*)?$"
+_EGG = rf"[#&]egg=({_NAME}?)(?:(?:-|==)\d[^&\[]*)?({_EXTRAS})?(?=&|$)"
 _OPPOSITES = {"==": "!=", "<": ">=", ">": "<=", "and": "or", "in": "not in"}
 _OPPOSITES |= {value: key for key, value in _OPPOSITES.items()}
 _EXAMPLE = "Write it as pip does, such as torch==2.5.1."
@@ -28,17 +28,19 @@ _EXAMPLE = "Write it as pip does, such as torch==2.5.1."
 def normalize_requirement(text: str, folders: Sequence[Path], *, editable: bool = False) -> str:
     """A relative path counts from the first of `folders` that has it. Only a local project stays editable."""
     text = text.strip()
+    if PLAIN.fullmatch(text) and not editable:
+        return text
     if not text or text.startswith("-") or re.search(r"[\x00-\x08\x0a-\x1f]", text):
         raise InputError(f"{redact_argument(text)!r} is not a requirement.", _EXAMPLE)
     text = text.replace("\t", " ")
     if re.match(r"\w+\+[\w.-]+@[\w.-]+:", text):
         raise InputError("A repository needs a URL with a scheme.", "Write it as git+ssh://git@HOST/PATH.")
-    if _URL.match(text):
+    if re.match(_URL, text):
         name, extras = "", ""
         location, _, marker = text.partition("; ")
-    elif named := _NAMED_URL.fullmatch(text):
+    elif named := re.fullmatch(_NAMED_URL, text):
         name, extras, location, marker = named.groups("")
-    elif editable or _PATH.match(text.partition(";")[0].strip()):
+    elif editable or re.match(_PATH, text.partition(";")[0].strip()):
         name = ""
         location, _, marker = text.partition(";")
         location, extras = _split_extras(location.strip())
@@ -47,10 +49,10 @@ def normalize_requirement(text: str, folders: Sequence[Path], *, editable: bool 
         return text
     url = _to_url(location.strip(), folders)
     suffix = f" ; {marker.strip()}".removesuffix(" ; ")
-    if egg := _EGG.search(url):
+    if egg := re.search(_EGG, url):
         name, extras = name or egg[1], extras or egg[2] or ""
         url = _without_egg(url)
-    elif wheel := _WHEEL.search(unquote(url)):
+    elif wheel := re.search(_WHEEL, unquote(url)):
         name = name or wheel[1]
     _check_syntax(f"{name or 'project'}{extras} @ file:///{suffix}")
     if editable and url.startswith("file:"):
@@ -83,7 +85,7 @@ def _to_url(location: str, folders: Sequence[Path]) -> str:
         return f"git+{quote_login(location)}"
     if relative := re.match(r"file:(?!//)([^#]*)(.*)", location):
         return _find_path(unquote(relative[1]), folders).as_uri() + relative[2]
-    if _URL.match(location):
+    if re.match(_URL, location):
         return quote_login(location)
     return _find_path(location, folders).as_uri()
 
@@ -102,9 +104,6 @@ def _is_installable(path: Path) -> bool:
 
 
 def _check_syntax(text: str) -> None:
-    if re.fullmatch(_NAME, text, re.ASCII):
-        return  # packaging is slow to import
-
     try:
         packaging.requirements.Requirement(text)
     except packaging.requirements.InvalidRequirement as error:

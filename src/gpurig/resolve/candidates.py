@@ -2,19 +2,19 @@
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpurig.catalog.packages import package_info
-from gpurig.catalog.releases import Release, ends_early
+from gpurig.catalog.releases import Release, ends_early, releases_for
 from gpurig.core.choice import Candidate, Offer
 from gpurig.core.findings import VERDICT_ORDER, Finding, errors
 from gpurig.core.machine import Device
 from gpurig.core.needs import IndexFile, device_of
 from gpurig.core.request import RequestedFramework
 from gpurig.core.versions import admits, number, short
-from gpurig.offers import conda, source
+from gpurig.offers import by_index, conda, source
 from gpurig.offers.common import for_targets
 from gpurig.offers.published import offers_alone, wheel_offers
 from gpurig.resolve import members
@@ -27,7 +27,7 @@ from gpurig.vendors.registry import VENDORS, vendor_of
 _VERSION_WITH_BUILD_NUMBER = re.compile(r"\d+\.\d+\.\d+\.\d{3}")
 
 
-class Gathered(NamedTuple):
+class Gathered(Struct, frozen=True):
     candidates: list[Candidate]
     wants_channel: bool = False  # conda-forge could win, so its listing belongs in `Inputs.channel`
 
@@ -147,10 +147,11 @@ def _gather_last_resorts(requested: RequestedFramework, judge: Judge) -> list[Ca
     is_down, record = info.index in inputs.ruled_out, inputs.target.record
     if info.published != "index" or not (is_down or (record and record.device == "cpu")):
         return []
+    installed = number(inputs.target.installed.get(info.name, ""))
+    versions = [each for each in releases_for(info.name, inputs.platform) if is_down or number(each) == installed]
+    on_pypi = by_index.pypi_offers(info, versions, inputs.platform)
     found = []
     for vendor in VENDORS:
-        offers = wheel_offers(info.name, vendor.device, inputs.platform)
-        on_pypi = [offer for offer in offers if offer.package.index == "pypi"]
         found += [replace(each, last_resort=True) for each in _judge_matching(on_pypi, requested, vendor.device, judge)]
     return [candidate for candidate in found if is_down or is_installed(candidate, inputs.target)]
 

@@ -1,8 +1,8 @@
 """Choose the GPUs, and the best build of each framework for them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpurig.catalog.gpus import strength
@@ -26,7 +26,7 @@ from gpurig.vendors.registry import VENDORS, Vendor, vendor_named, vendor_of
 _ALL_GPUS_YEARS = 2
 
 
-class Attempt(NamedTuple):
+class Attempt(Struct, frozen=True):
     choice: Choice
     unlisted: frozenset[str]  # the frameworks for which conda-forge could win, and `Inputs.channel` has no listing
 
@@ -109,9 +109,9 @@ def _choose_for(inputs: Inputs, device: Device, gpus: tuple[Gpu, ...]) -> Attemp
     judge = Judge(inputs, gpus)
     by_framework, unlisted = [], set()
     for requested in inputs.requirements.frameworks:
-        candidates, wants_channel = gather_candidates(requested, device, judge)
-        by_framework.append([candidate for candidate in candidates if _has_label(candidate.offer, requested)])
-        if wants_channel and requested.framework not in inputs.channel:
+        gathered = gather_candidates(requested, device, judge)
+        by_framework.append([each for each in gathered.candidates if _has_label(each.offer, requested)])
+        if gathered.wants_channel and requested.framework not in inputs.channel:
             unlisted.add(requested.framework)
     chosen = best_set(by_framework, keep=None if inputs.request.upgrade else inputs.target)
     considered = tuple(candidate for candidates in by_framework for candidate in candidates)

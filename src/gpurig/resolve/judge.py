@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpurig.core.choice import Candidate, Driver, Offer
@@ -24,7 +24,7 @@ from gpurig.vendors.registry import Vendor, vendor_named, vendor_of
 from gpurig.vendors.rules import Override
 
 
-class _Setup(NamedTuple):
+class _Setup(Struct, frozen=True):
     """How one set of needs can be met."""
 
     fit: Fit
@@ -33,7 +33,7 @@ class _Setup(NamedTuple):
     replaces: tuple[Finding, ...] = ()  # why a driver that works today would have to go
 
 
-class _Toolkit(NamedTuple):
+class _Toolkit(Struct, frozen=True):
     """What a build needs of the system's toolkit."""
 
     install: str | None = None
@@ -175,13 +175,13 @@ class Judge:
 
     def _add_driver(self, vendor: Vendor, needs: Needs, setup: _Setup) -> _Setup:
         """The setup with a new driver, where the present one is broken or too old and another would help."""
-        as_is = setup._replace(fit=combine_findings([*self._driver_faults, *setup.fit.findings]))
+        as_is = replace(setup, fit=combine_findings([*self._driver_faults, *setup.fit.findings]))
         is_too_old = any(finding.cause == "driver-too-old" for finding in as_is.fit.findings)
         if not self._may_change_driver or not (self._driver_faults or is_too_old):
             return as_is
         chosen = vendor.steps.choose_driver(self.machine, self.gpus, needs)
         if chosen.obstacle:
-            return as_is._replace(fit=combine_findings([*as_is.fit.findings, chosen.obstacle]))
+            return replace(as_is, fit=combine_findings([*as_is.fit.findings, chosen.obstacle]))
         runs_as = setup.override.arch if setup.override else None
         result = fit(needs, chosen.machine, gpus=self.gpus, runs_as=runs_as)
         if self._driver_faults:

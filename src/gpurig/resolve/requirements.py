@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 from datetime import date
-from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -25,10 +24,9 @@ from gpurig.core.findings import Finding
 from gpurig.core.machine import Device, Machine, Platform
 from gpurig.core.needs import device_of, local_label, local_variant
 from gpurig.core.request import Request, RequestedFramework, Requirements
-from gpurig.core.versions import admits, applies, canonical, join_specifiers, short, split
+from gpurig.core.versions import PLAIN, admits, applies, canonical, join_specifiers, short, split
 from gpurig.lazy import packaging
 
-_NAME = re.compile(r"[A-Za-z0-9](?:[A-Za-z0-9._-]*[A-Za-z0-9])?")
 _UNNAMED = re.compile(r"(-e )?[a-z+]+://")  # a project whose name only its own files tell
 # Extras that pick a GPU stack. gpurig picks it itself.
 _STACK_EXTRA = re.compile(r"cpu|and-cuda|cuda.*|rocm.*|device-.*")
@@ -78,7 +76,7 @@ class Inputs(Struct, frozen=True, kw_only=True):
         return self.target.record is not None and name in self.target.record.compiled
 
 
-class _Spec(NamedTuple):
+class _Spec(Struct, frozen=True):
     """One requirement of the request."""
 
     text: str
@@ -169,8 +167,10 @@ def _has_catalogued_pin(requirement: str, platform: Platform) -> bool:
 
 
 def _parse(text: str) -> _Spec:
-    if _NAME.fullmatch(text) or _UNNAMED.match(text):
-        return _Spec(text, canonical(text))  # packaging is slow to import, and a bare name does not need it
+    if plain := PLAIN.fullmatch(text):
+        return _Spec(text, canonical(plain[1]), plain[2] or "")
+    if _UNNAMED.match(text):
+        return _Spec(text, canonical(text))
     try:
         parsed = packaging.requirements.Requirement(text)
     except packaging.requirements.InvalidRequirement as error:

@@ -1,9 +1,9 @@
 """What each vendor's `rules` module provides, and the findings that the vendors share."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from msgspec import UNSET
+from msgspec import UNSET, Struct
 
 from gpurig.catalog.chips import WindowsDriver, maker_named
 from gpurig.core.choice import Driver
@@ -16,7 +16,7 @@ SEE_ALL_RELEASES = "`gpurig plan torch --all` (or tensorflow, or jax) shows the 
 UNKNOWN_KERNELS = unknown_build("Which GPUs the build has kernels for is unknown.")
 
 
-class Override(NamedTuple):
+class Override(Struct, frozen=True):
     """A setting that makes the runtime report a GPU as another architecture."""
 
     arch: str  # "gfx1030"
