@@ -107,6 +107,22 @@ def test_an_extension_is_compiled_against_the_prebuilt_torch(plan):
     assert "2.7.1" in (action.torch.builds or action.torch.vendor_builds)[0]
 
 
+@pytest.mark.parametrize(
+    ("card", "version", "targets"),
+    [
+        ("T4", "1.0.9", ("sm_75",)),
+        ("RTX 3060", "1.0.9", ("sm_80",)),
+        ("T4", "2.3.6", None),
+        ("RTX 5080", "2.6.3", None),
+        ("RTX 5080", "2.7.3", ("sm_120",)),
+    ],
+)
+def test_the_gpus_that_flash_attn_serves_depend_on_its_release(plan, card, version, targets):
+    found = plan(machine(card, driver="580.82.07", module="open"), "torch==2.7.1", f"flash-attn=={version}")
+    assert built(found).get("flash-attn") == targets
+    assert (found.route == "none") == (targets is None)
+
+
 def test_apex_for_rocm_is_amds_and_needs_the_systems_hipcc(plan):
     found = plan(machine("MI210", system="jammy"), "torch==2.5.1", "apex")
     assert (found.builds[0].source.location.endswith("/ROCm/apex"), found.builds[0].source.ref) == (

@@ -67,6 +67,12 @@ def test_an_indirect_member_sets_the_toolkit_and_only_one_onnxruntime_stays(spee
     assert "onnxruntime" not in found
 
 
+def test_a_stack_that_does_not_settle_is_called_unknown(speech, monkeypatch):
+    assert "did not settle" not in said(plan("torch", "faster-whisper"))
+    monkeypatch.setattr("gpurig.prepare.dependencies._MOST_ROUNDS", 1)
+    assert "did not settle" in said(plan("torch", "faster-whisper"))
+
+
 def test_a_pin_that_keeps_a_member_off_the_gpu_is_named(speech):
     found = plan("onnxruntime==1.27.0", described=machine("RX 9060"))
     assert stack(found) == {"onnxruntime": ("1.27.0", "cpu")}

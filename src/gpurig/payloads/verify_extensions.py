@@ -87,7 +87,13 @@ class FlashAttention(_Attention):
     module = "flash_attn"
 
     def attend(self, query: Any, key: Any, value: Any) -> Any:
-        return self.package.flash_attn_func(query, key, value)
+        if not self.package.__version__.startswith(("0.", "1.")):
+            return self.package.flash_attn_func(query, key, value)
+        # Version 1, the last with Turing's kernels, takes the batch as one sequence and the bounds of its parts.
+        attend = importlib.import_module("flash_attn.flash_attn_interface").flash_attn_unpadded_func
+        length = query.shape[1]
+        bounds = self.tensor([0, length]).int()
+        return attend(query[0], key[0], value[0], bounds, bounds, length, length, 0.0)[None]
 
 
 class Xformers(_Attention):

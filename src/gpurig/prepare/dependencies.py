@@ -127,6 +127,10 @@ def _narrow_choice(narrower: "_Narrower") -> Narrowed:
         for _ in range(_MOST_ROUNDS):
             if narrower.run_round():
                 break
+        else:
+            summary = f"Whether {narrower.holder} can run with this build is unknown: the versions did not settle."
+            fix = "Pin the framework, so that fewer releases have to be tried."
+            narrower.notes.append(Finding("assumption", "warning", summary, fix=fix))
     except (NetworkError, NothingFitsError) as error:
         if narrower.may_build or not narrower.can_wait_for_install(error):
             raise

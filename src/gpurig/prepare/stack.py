@@ -296,7 +296,7 @@ def _add_member(inputs: Inputs, name: str, distributions: Sequence[str], sources
         for distribution in requested.extensions.keys() & distributions:
             specifier, is_asked = join_specifiers(specifier, requested.extensions[distribution]), True
 
-    offers = _list_offers(name, inputs, sources, must_know)
+    offers = _list_offers(name, specifier, inputs, sources, must_know)
     own = [offer for offer in offers if (offer.package.distribution or name) in distributions]
     if _belongs_to_suite(distributions, inputs, is_asked):
         offers = own
@@ -393,7 +393,7 @@ def _can_make(offer: Offer, device: str, inputs: Inputs) -> bool:
     return recipes.can_compile_on(inputs.platform, device) and (device == "cpu" or bool(recipe.toolkits))
 
 
-def _list_offers(name: str, inputs: Inputs, sources: Sources, must_know: bool) -> list[Offer]:
+def _list_offers(name: str, specifier: str, inputs: Inputs, sources: Sources, must_know: bool) -> list[Offer]:
     """Every build of the package that could be had for this platform."""
     platform, info = inputs.platform, package_info(name)
     is_extension = any(name in requested.extensions for requested in inputs.requirements.frameworks)
@@ -413,12 +413,12 @@ def _list_offers(name: str, inputs: Inputs, sources: Sources, must_know: bool) -
         offers += [offers_of.local_offer(name, wheel, platform) for wheel in extension.wheels]
     offers += offers_of.wheel_offers(name, releases, platform)
     if can_compile:
-        compilable = _list_compilable(name, inputs, sources, must_know)
+        compilable = _list_compilable(name, specifier, inputs, sources, must_know)
         offers += [offers_of.compiled_offer(name, release, platform) for release in compilable]
     return offers
 
 
-def _list_compilable(name: str, inputs: Inputs, sources: Sources, must_know: bool) -> list[Release]:
+def _list_compilable(name: str, specifier: str, inputs: Inputs, sources: Sources, must_know: bool) -> list[Release]:
     """The releases that have a source. One without a version stands for a source that tells its own."""
     recipe = recipes.settings(recipes.Subject(name=name, device="cuda"))
     any_python = dict.fromkeys(pythons_within(".."), IndexFile(filename="", version=""))
@@ -432,4 +432,6 @@ def _list_compilable(name: str, inputs: Inputs, sources: Sources, must_know: boo
         if not recipe.git:
             rows = [row for row in rows if row.filename.endswith(".tar.gz")]
         return list(group(rows, inputs.platform).values()) or unversioned
+    if pin := re.fullmatch(r"===?([\w.]+)", specifier):  # without the index, this still tells which recipe applies
+        return [replace(unversioned[0], version=pin[1])]
     return unversioned
