@@ -41,7 +41,7 @@ def working_in(folder: Path) -> dict[int, str]:
     found = {}
     for entry in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            if (entry / "cwd").readlink().is_relative_to(folder):
+            if f"{folder}/" in f"{(entry / 'cwd').readlink()}/":  # that of a process in a chroot starts with its root
                 found[int(entry.name)] = (entry / "comm").read_text().strip()
     return found
 
@@ -63,6 +63,13 @@ def cuobjdump(cache: Path, library: Path) -> set[str]:
         [newest.parents[1] / "bin/cuobjdump", "--list-elf", "--list-ptx", library], text=True
     )
     return {".".join(line.split(".")[-2:]) for line in said.splitlines() if " file " in line}
+
+
+def offload_targets(file: Path) -> list[str]:
+    """The architectures of its AMD kernels, by LLVM's own tool."""
+    subprocess.run(["objcopy", "--dump-section", ".hip_fatbin=bundle", file], check=True)
+    bundles = subprocess.check_output(["clang-offload-bundler-22", "--list", "--type=o", "--input=bundle"], text=True)
+    return [line.rpartition("-")[2] for line in bundles.split() if "amdgcn" in line]
 
 
 def git_repository(folder: Path, tag: str) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.building.debian import enter_root
-from tests.building.helpers import PROJECTS, cuobjdump, wait_for
+from tests.building.helpers import PROJECTS, cuobjdump, offload_targets, wait_for
 from tests.support.cli import gpurig, python_says
 from tests.support.machines import machine, machine_file
 
@@ -61,9 +61,7 @@ def test_for_hip_with_a_distributions_rocm(tmp_path, cache):
 
     library = library_in(build(tmp_path / "navi.json", prefix=inside))
 
-    subprocess.run(["objcopy", "--dump-section", ".hip_fatbin=bundle", library], check=True)
-    bundles = subprocess.check_output(["clang-offload-bundler-22", "--list", "--type=o", "--input=bundle"], text=True)
-    assert [line.rpartition("-")[2] for line in bundles.split() if "amdgcn" in line] == ["gfx1030"]
+    assert offload_targets(library) == ["gfx1030"]
 
 
 def test_a_second_build_takes_its_host_and_gpu_objects_from_sccache(tmp_path, cache, project):

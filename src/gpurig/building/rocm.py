@@ -18,6 +18,7 @@ is_system_toolkit = True
 word_names = ("rocm",)
 
 _DISTRIBUTION_PREFIX = Path("/usr")  # where Debian and Fedora put their own packages of ROCm
+_VERSION_HEADER = "rocm-core/rocm_version.h"
 
 
 def check_installed(build: Build) -> None:
@@ -39,7 +40,8 @@ def set_up(build: Build, toolchain: Toolchain, folder: Path, sources: Sources, s
     variables = {"ROCM_PATH": str(root), "ROCM_HOME": str(root)}
     if root == _DISTRIBUTION_PREFIX:
         libraries = ()
-        variables |= _find_device_libraries(clang)
+        variables["HIP_CLANG_PATH"] = str(clang.parent)  # FindHIP.cmake would assume ROCM_PATH/llvm/bin
+        variables |= _find_device_libraries(clang) | _find_cmake_modules(root) | _supply_version_header(root, folder)
     command: list[str | Path] = [root / "bin" / "hipcc", *(f"{option}={target}" for target in build.targets), "-c"]
     return Toolkit(
         device="rocm",
@@ -91,6 +93,26 @@ def _find_device_libraries(clang: Path) -> dict[str, str]:
     if not folder.is_absolute() or not folder.is_dir():
         return {}
     return {"HIP_DEVICE_LIB_PATH": str(folder)}
+
+
+def _find_cmake_modules(root: Path) -> dict[str, str]:
+    """torch looks for FindHIP.cmake only in lib/cmake, and a distribution keeps it in lib64 or a multiarch folder."""
+    found = [*root.glob("lib*/cmake/hip/FindHIP.cmake"), *root.glob("lib/*-linux-gnu/cmake/hip/FindHIP.cmake")]
+    return {"CMAKE_MODULE_PATH": str(found[0].parent)} if found else {}
+
+
+def _supply_version_header(root: Path, folder: Path) -> dict[str, str]:
+    """torch reads ROCm's release from a header of rocm-core, which Debian does not package."""
+    if (root / "include" / _VERSION_HEADER).exists():
+        return {}
+    header = folder / "include" / _VERSION_HEADER
+    if not header.exists():  # a newer file would make a resumed build compile again
+        major, minor, patch = (*number(_read_release(root) or ""), 0)[:3]
+        values = {"VERSION_MAJOR": major, "VERSION_MINOR": minor, "VERSION_PATCH": patch}
+        text = "".join(f"#define ROCM_{name} {value}\n" for name, value in values.items())
+        header.parent.mkdir(parents=True, exist_ok=True)
+        header.write_text(f'{text}#define ROCM_BUILD_INFO "{major}.{minor}.{patch}"\n', encoding="ascii")
+    return dict.fromkeys(("ROCM_INCLUDE_DIRS", "CPLUS_INCLUDE_PATH"), str(folder / "include"))
 
 
 def _read_release(folder: Path) -> str | None:
