@@ -31,6 +31,12 @@ def needs(files, budget=None, **options) -> Needs:
     return read_wheel(io.BytesIO(builders.wheel(files, **options)), "demo.whl", budget=budget).needs
 
 
+@pytest.mark.parametrize("flags", [("sse4_2", "avx2"), (), None])
+def test_a_wheel_that_gpurig_compiled_states_its_cpu_flags(flags):
+    record = json.dumps({"schema": 1, "cpu_flags": flags}, indent=2).encode()
+    assert needs(torch_files() | {"demo-1.0.dist-info/gpurig-build.json": record}).cpu_flags == flags
+
+
 @pytest.mark.parametrize("compression", [zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED])
 def test_torch_is_read_from_its_declarations(compression):
     pin = 'Requires-Dist: nvidia-cudnn-cu12==9.5.1.17; platform_system == "Linux"\n'

@@ -1,4 +1,4 @@
-"""torch-scatter and torchvision from their real sources. Each takes about a quarter of an hour."""
+"""torch-scatter, flash-attn 1 and torchvision from their real sources. Each takes about a quarter of an hour."""
 
 import subprocess
 import sys
@@ -27,6 +27,18 @@ def test_torch_scatter_for_an_sm_86_machine(tmp_path, cache):
         file.extractall(tmp_path / "unpacked")
     libraries = sorted(tmp_path.glob("unpacked/torch_scatter/_s*_cuda.so"))
     assert [cuobjdump(cache, library) for library in libraries] == [{"sm_86.cubin"}] * 3
+
+
+def test_flash_attn_1_for_turing(tmp_path, cache):
+    machine = machine_file(tmp_path / "t4.json", "T4", system="trixie", driver="570.133.20")
+    specs = ["flash-attn<2", "--against", "torch==2.6.0", "--python", "3.11"]
+
+    (wheel,) = gpurig("build", *specs, "--machine", machine, "--yes", "--json").json["wheels"]
+
+    assert wheel["verdict"] == "fits"
+    with zipfile.ZipFile(wheel["path"]) as file:
+        file.extractall(tmp_path / "unpacked")
+    assert cuobjdump(cache, next(tmp_path.glob("unpacked/flash_attn_cuda*.so"))) == {"sm_75.cubin"}
 
 
 @pytest.mark.system

@@ -1,4 +1,4 @@
-"""PyTorch 2.6's real source, through hipify, CMake and the first compiles.
+"""PyTorch 2.6's real source, to a wheel for the CPU, which takes two hours on two cores, and to a few objects for GPUs.
 
 Debian's copy has no submodules, so it is built with Debian's patches and libraries, in a Debian 13 root of its own.
 """
@@ -14,7 +14,8 @@ import pytest
 from tests.building.debian import debian_source, enter_root
 from tests.building.helpers import cuobjdump, log_in, offload_targets, started, wait_for, working_in
 from tests.support.cli import gpurig
-from tests.support.machines import machine, machine_file
+from tests.support.machines import NO_AVX, machine, machine_file
+from tests.support.old_machines import python_without_avx
 
 pytestmark = [pytest.mark.slow, pytest.mark.network, pytest.mark.system]
 
@@ -59,6 +60,25 @@ def compile_some(arguments, inside, cache, *endings) -> list[Path]:
         (folder / target).parent.mkdir(parents=True, exist_ok=True)
         run([*inside, "sh", "-c", run([*inside, "ninja", "-t", "commands", "-s", target])])
     return [folder / target for target in objects]
+
+
+def test_for_a_cpu_without_avx_it_resumes_and_verifies_on_one(tmp_path, cache):
+    inside = enter_root("trixie", [*LIBRARIES, "qemu-user"], tmp_path, cache)
+    nehalem = ["--machine", machine_file(tmp_path / "nehalem.json", system="trixie", flags=NO_AVX)]
+    arguments = [*prepare_source(tmp_path, inside), *nehalem, "--device", "cpu", "--system-compiler", "--json"]
+    with started(*arguments, prefix=inside) as build:
+        wait_for(lambda: len(list(cache.glob("builds/*/source/build/c10/**/*.cpp.o"))) >= 3, build)
+        build.terminate()
+        build.wait()
+    wait_for(lambda: not working_in(cache))
+
+    (wheel,) = gpurig(*arguments, prefix=inside).json["wheels"]
+
+    assert wheel["verdict"] == "fits"
+    assert log_in(cache).count("Configuring done") == 1
+    gpurig("install", wheel["path"], *nehalem, "--env", "old", "--python", "3.11", "--yes", prefix=inside)
+    python_without_avx(tmp_path / "old")
+    assert "works on the CPU" in gpurig("verify", "--env", "old", prefix=inside).stdout
 
 
 def test_for_cuda_to_a_kernel_for_the_one_target(tmp_path, cache, monkeypatch):

@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
+from gpurig.building.compile import list_cpu_flags
 from gpurig.building.resources import check_resources
 from gpurig.building.workspace import Progress, Workspace
 from gpurig.core.build import Build, Estimate, Recipe, jobs_for
@@ -25,17 +27,17 @@ def test_jobs_follow_the_memory(cores, memory, jobs):
 
 
 @pytest.mark.parametrize(
-    ("first", "later"), [("[100/1100] a.o", "[200/1100] b.o"), ("[100 / 900] x", "[200 / 1,100] y")]
+    ("first", "later"), [("[500/1100] a.o", "[600/1100] b.o"), ("[500 / 900] x", "[600 / 1,100] y")]
 )
 def test_the_time_left_comes_from_this_runs_own_pace(first, later):
     now, said = [0.0], []
     progress = Progress("torch", said.append, lambda: now[0])
     progress.read(first)
-    now[0] = 1200
+    now[0] = 2160
     progress.read(later)
     progress.tick()
     progress.tick()
-    assert said[1:] == ["torch: 200 of 1100 steps, about 3 hours left"]
+    assert said[1:] == ["torch: 600 of 1100 steps in 36 minutes, about 3 hours left"]
 
 
 def test_files_that_are_reported_one_by_one_are_counted():
@@ -65,6 +67,41 @@ def test_a_failure_is_explained_and_logged_without_passwords(script, cause, tmp_
     assert cause != "build-failed" or "no such thing" in raised.value.evidence[0]
     assert "https://host/" in workspace.log.read_text()
     assert "secret" not in workspace.log.read_text()
+
+
+def test_a_build_that_is_stopped_says_how_to_go_on(tmp_path):
+    def interrupt(line):
+        raise KeyboardInterrupt
+
+    said = []
+    with pytest.raises(KeyboardInterrupt):
+        Workspace("key", "it", said.append).run("Compiling", ["sh", "-c", "echo a"], tmp_path, {}, interrupt)
+    assert "continues where it stopped" in said[-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "march", "variables", "last"),
+    [
+        ("torch", "nehalem", {}, "popcnt"),
+        ("torch", "nehalem", {"CXXFLAGS": "-march=native"}, None),
+        ("apex", "haswell", {}, "movbe"),
+        ("apex", "nehalem", {}, None),
+    ],
+)
+def test_the_cpu_flags_are_recorded_only_where_they_are_certain(name, march, variables, last):
+    build = Build(name=name, version="1", python="3.11", march=march, source=None, recipe=Recipe(builder="torch"))
+    flags = list_cpu_flags(replace(build, variables=variables))
+    assert (flags and flags[-1]) == last
+
+
+def test_the_time_left_is_not_told_from_the_first_steps():
+    now, said = [0.0], []
+    progress = Progress("torch", said.append, lambda: now[0])
+    progress.read("[1/1240] a.o")
+    now[0] = 1200
+    progress.read("[434/1240] b.o")
+    progress.tick()
+    assert said[1:] == ["torch: 434 of 1240 steps in 20 minutes"]
 
 
 def test_the_tools_own_advice_replaces_the_usual(tmp_path):

@@ -123,6 +123,12 @@ def parse_declarations(texts: Texts) -> Needs:
     return Needs()
 
 
+def parse_cpu_flags(texts: Texts) -> tuple[str, ...] | None:
+    """Those that gpurig recorded when it compiled the wheel."""
+    listed = _find(r'^  "cpu_flags": \[([^]]{0,1000})\]', texts.get("gpurig", ""))
+    return None if listed is None else tuple(re.findall(r"\w+", listed))
+
+
 def _parse_torch(texts: Texts) -> Needs:
     version_py = texts.get("torch", "")
 
@@ -200,5 +206,6 @@ _FILES = {
     "tensorflow-cuda": _File(_TENSORFLOW_HEADERS + "/cuda", "cuda_config.h"),
     "tensorflow-rocm": _File(_TENSORFLOW_HEADERS + "/rocm", "rocm_config.h"),
     "xformers": _File(_SITE + "xformers", "cpp_lib.json", _parse_xformers),
+    "gpurig": _File(r"[^/]+\.dist-info", "gpurig-build.json"),
 }
 _NAMES = tuple(file.name for file in _FILES.values())

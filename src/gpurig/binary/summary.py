@@ -9,7 +9,16 @@ from msgspec.structs import replace
 
 from gpurig.binary.formats import UNIVERSAL, as_soname
 from gpurig.binary.library import SPIRV, TORCH_LIBRARIES, Library
-from gpurig.binary.metadata import Package, Texts, find_pin, is_framework, parse_declarations, python_span, sort_targets
+from gpurig.binary.metadata import (
+    Package,
+    Texts,
+    find_pin,
+    is_framework,
+    parse_cpu_flags,
+    parse_declarations,
+    python_span,
+    sort_targets,
+)
 from gpurig.core.machine import Device, Platform
 from gpurig.core.needs import Needs
 from gpurig.core.platforms import platforms_of_tag
@@ -199,6 +208,8 @@ def summarise(package: Package, paths: Sequence[str], texts: Texts, found: Seque
     needs = _add_targets(declared, targets, own, paths, kpacks)
     needs = _add_toolkit(needs, package, libraries, targets)
     needs, evidence = _add_host_needs(needs, libraries)
+    if libraries:
+        needs = replace(needs, cpu_flags=needs.cpu_flags or parse_cpu_flags(texts))
     needs = _add_linkage(needs, libraries, paths)
     if not needs.torch and not is_framework(texts) and _links_to_torch(needs, libraries):
         needs = replace(needs, torch=_find_torch_version(package))

@@ -21,6 +21,8 @@ from gpurig.building.sources import copy_source, fetch_source, fingerprint, read
 from gpurig.building.toolchain import Toolchain, Trial, fetch_toolchain
 from gpurig.building.wheel import find_dist_info, make_portable, pack_wheel, set_header
 from gpurig.building.workspace import Usage, Workspace, outlive_terminal
+from gpurig.catalog.packages import framework_of
+from gpurig.catalog.platforms import flags_of_level, levels
 from gpurig.core.actions import Compile, PrepareBuilds
 from gpurig.core.build import Build, Source, jobs_for
 from gpurig.core.errors import BusyError, NetworkError, StepError, VerificationError
@@ -51,6 +53,7 @@ class _BuildRecord(Struct, frozen=True, kw_only=True):
     packages: dict[str, str]  # the toolchain's, from conda-forge
     findings: tuple[Finding, ...]
     usage: Usage = Usage()  # of the commands that ran to their end, over all runs
+    cpu_flags: tuple[str, ...] | None = None  # those that its code needs, for `check`. None: unknown
 
 
 def unfinished(builds: Sequence[Build]) -> list[Build]:
@@ -87,7 +90,9 @@ def compile_wheel(action: Compile, environment: Environment, sources: Sources, s
     build, say = action.build, outlive_terminal(say)
     with _open_session(build, action.machine, action.jobs, sources, say) as session:
         workspace = session.workspace
-        verb = "Resuming" if workspace.is_started else "Starting"
+        verb, uncounted = "Starting", ""
+        if workspace.is_started:
+            verb, uncounted = "Resuming", ", not counting any run that was stopped"
         workspace.note(f"{verb} {build.title}. The log is {workspace.log}")
         tree = _fetch_tree(build, sources, say)
         _check_source_and_tools(session, tree)
@@ -95,7 +100,7 @@ def compile_wheel(action: Compile, environment: Environment, sources: Sources, s
             _copy_to_workspace(session, tree)
         workspace.run_once("venv", lambda: make_venv(session, action, environment))
         workspace.run_once("wheel", lambda: _run_builder(session))
-        workspace.note(f"Compiled {build.title}: {workspace.usage.describe()}")
+        workspace.note(f"Compiled {build.title}: {workspace.usage.describe()}{uncounted}")
         say(f"Checking the wheel of {build.title}")
         wheel = _finish_wheel(session)
         session.findings += _check_wheel(wheel, action)
@@ -205,11 +210,22 @@ def _finish_wheel(session: Session) -> Path:
     return wheel
 
 
+def list_cpu_flags(build: Build) -> tuple[str, ...] | None:
+    """Unknown where the user's flags may have replaced -march, or a package that is no framework may add AVX itself."""
+    level = next((each.level for each in levels() if each.march == build.march), None)
+    own_flags = any("FLAGS" in name for name in build.variables)
+    if level is None or own_flags or build.flags:
+        return None
+    flags = flags_of_level(level)
+    return flags if "avx" in flags or framework_of(build.name) else None
+
+
 def _make_record(session: Session) -> _BuildRecord:
     return _BuildRecord(
         gpurig=version("gpurig"),
         time=datetime.now(UTC).isoformat(timespec="seconds"),
         build=session.build,
+        cpu_flags=list_cpu_flags(session.build),
         commit=read_commit(session.workspace.source),
         used=session.used,
         packages=list_conda_versions(session.tools.prefix),

@@ -136,7 +136,11 @@ class Workspace:
                         watch(line)
 
             log.write(f"### {datetime.now():%F %T} {activity}: {redact(shlex.join(map(str, argv)))}\n")
-            code, used = _run_watched(argv, cwd, env, read, progress.tick)
+            try:
+                code, used = _run_watched(argv, cwd, env, read, progress.tick)
+            except KeyboardInterrupt:
+                self.note(f"Stopped {self.title}. {_HOW_TO_RESUME}")
+                raise
         before = self.usage
         total = Usage(round(before.cpu_seconds + used.cpu_seconds, 1), max(before.job_bytes, used.job_bytes))
         (self.path / _USAGE).write_bytes(msgspec.json.encode(total))
@@ -188,8 +192,12 @@ class Progress:
             return
         since, start = self.first
         text = f"{self.title}: {self.done} of {self.total} steps"
-        if self.done > start and (left := (now - since) / (self.done - start) * (self.total - self.done)):
-            text += f", about {duration(left)} left"
+        if self.done > start:
+            text += f" in {duration(now - self.began)}"
+            left = (now - since) / (self.done - start) * (self.total - self.done)
+            # Small and cached files come first: a third into torch, the pace gave a quarter of the real time left.
+            if left and self.done * 2 >= self.total:
+                text += f", about {duration(left)} left"
         self.say(text)
 
 
