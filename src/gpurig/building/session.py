@@ -18,6 +18,8 @@ from gpurig.host.folders import build_folder
 
 TOOLKITS: dict[str, ToolkitProvider] = {"cuda": cuda, "rocm": rocm}
 
+# A compiler's heap grows to gigabytes. Huge pages and steps of 64 MB save about a tenth of its time.
+_MALLOC_TUNABLES = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864:glibc.malloc.mmap_threshold=33554432"
 # No other variable is inherited: an active conda environment's CFLAGS or a stray CUDA_HOME would change the wheel.
 _INHERITED = re.compile(
     r"HOME|USER|LOGNAME|LANG|LC_.*|TMPDIR|XDG_.*|SSH_AUTH_SOCK|(?i:.*_proxy)|SSL_CERT_.*|.*_CA_BUNDLE|GIT_.*|PIP_.*"
@@ -106,6 +108,7 @@ class Session:
             # With these, another build of the same source finds this one's objects.
             "CCACHE_BASEDIR": str(self.workspace.path),
             "CCACHE_NOHASHDIR": "1",
+            "GLIBC_TUNABLES": _MALLOC_TUNABLES,
             "PYTHONUNBUFFERED": "1",
             "PYTHONNOUSERSITE": "1",
         }
