@@ -1,4 +1,4 @@
-"""torch-scatter, flash-attn 1 and torchvision from their real sources. Each takes about a quarter of an hour."""
+"""Extensions from their real sources. flash-attn 2 takes two hours on two cores, and the others a quarter of one."""
 
 import subprocess
 import sys
@@ -29,16 +29,17 @@ def test_torch_scatter_for_an_sm_86_machine(tmp_path, cache):
     assert [cuobjdump(cache, library) for library in libraries] == [{"sm_86.cubin"}] * 3
 
 
-def test_flash_attn_1_for_turing(tmp_path, cache):
-    machine = machine_file(tmp_path / "t4.json", "T4", system="trixie", driver="570.133.20")
-    specs = ["flash-attn<2", "--against", "torch==2.6.0", "--python", "3.11"]
+@pytest.mark.parametrize(("version", "card", "cubin"), [("1.0.9", "T4", "sm_75"), ("2.8.3", "A100", "sm_80")])
+def test_flash_attn_for_one_architecture(tmp_path, cache, version, card, cubin):
+    machine = machine_file(tmp_path / "machine.json", card, system="trixie", driver="570.133.20")
+    specs = [f"flash-attn=={version}", "--against", "torch==2.6.0", "--python", "3.11"]
 
     (wheel,) = gpurig("build", *specs, "--machine", machine, "--yes", "--json").json["wheels"]
 
     assert wheel["verdict"] == "fits"
     with zipfile.ZipFile(wheel["path"]) as file:
         file.extractall(tmp_path / "unpacked")
-    assert cuobjdump(cache, next(tmp_path.glob("unpacked/flash_attn_cuda*.so"))) == {"sm_75.cubin"}
+    assert cuobjdump(cache, next(tmp_path.glob("unpacked/flash_attn*_cuda*.so"))) == {f"{cubin}.cubin"}
 
 
 @pytest.mark.system
