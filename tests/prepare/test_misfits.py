@@ -70,9 +70,11 @@ def test_a_named_wheel_gets_the_torch_that_it_was_built_for(indexes, tmp_path, a
     wheel = save_wheel(tmp_path, files, "mmcv", metadata="Requires-Dist: torch==2.6.0\n")
     ampere = ["--machine", machine_file(tmp_path / "m.json", "RTX 3060", driver="580.82.07"), "--json"]
 
-    torch = gpurig("plan", "torch", wheel, *ampere).json["packages"][0]
+    planned = gpurig("plan", "torch", wheel, *ampere)
 
+    torch = planned.json["packages"][0]
     assert (torch["version"], torch["variant"]) == ("2.6.0", variant)
+    assert ("than torch 2.6.0+cu126, so that build is not used" in planned.stdout) == (variant == "cu124")
     assert gpurig("plan", "torch==2.8.0", wheel, *ampere, code=3).causes == ["companion-mismatch"]
 
 

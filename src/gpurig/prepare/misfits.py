@@ -122,7 +122,7 @@ def suit_named_wheel(fitted: Fitted, inputs: Inputs, choice: Choice) -> Inputs:
     if needs.torch and short(needs.torch) != short(host.package.version):
         held = with_pulled_in(inputs.requirements, {name: short(needs.torch)}, file.filename)
         return replace(inputs, requirements=held)
-    summary = f"{file.filename} was built for another C++ ABI or device than {host.title}."
+    summary = f"{file.filename} was built for another C++ ABI or device than {host.title}, so that build is not used."
     why = Finding(misfit.cause, "error", summary, package=name)
     return replace(inputs, ruled_out=inputs.ruled_out | {host.key: why})
 
