@@ -29,17 +29,20 @@ def test_torch_scatter_for_an_sm_86_machine(tmp_path, cache):
     assert [cuobjdump(cache, library) for library in libraries] == [{"sm_86.cubin"}] * 3
 
 
-@pytest.mark.parametrize(("version", "card", "cubin"), [("1.0.9", "T4", "sm_75"), ("2.8.3", "A100", "sm_80")])
-def test_flash_attn_for_one_architecture(tmp_path, cache, version, card, cubin):
+@pytest.mark.parametrize(
+    ("spec", "card", "module", "cubin"),
+    [("flash-attn<2", "T4", "flash_attn_cuda", "sm_75"), ("flash-attn==2.8.3", "A100", "flash_attn_2_cuda", "sm_80")],
+)
+def test_flash_attn_for_one_architecture(tmp_path, cache, spec, card, module, cubin):
     machine = machine_file(tmp_path / "machine.json", card, system="trixie", driver="570.133.20")
-    specs = [f"flash-attn=={version}", "--against", "torch==2.6.0", "--python", "3.11"]
+    specs = [spec, "--against", "torch==2.6.0", "--python", "3.11"]
 
     (wheel,) = gpurig("build", *specs, "--machine", machine, "--yes", "--json").json["wheels"]
 
     assert wheel["verdict"] == "fits"
     with zipfile.ZipFile(wheel["path"]) as file:
         file.extractall(tmp_path / "unpacked")
-    assert cuobjdump(cache, next(tmp_path.glob("unpacked/flash_attn*_cuda*.so"))) == {f"{cubin}.cubin"}
+    assert cuobjdump(cache, next(tmp_path.glob(f"unpacked/{module}*.so"))) == {f"{cubin}.cubin"}
 
 
 @pytest.mark.system
